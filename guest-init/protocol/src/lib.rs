@@ -1,1 +1,47 @@
+//! The protocol between runxc on the host and guest-init in the VM.
+//!
+//! The host opens every connection, to vsock port [`PORT`], and sends one
+//! [`Request`]. The guest sends one [`Reply`]. Any number of connections may be
+//! open at once, so no host process has to act for the others. Three requests
+//! keep their connection after a reply of [`Reply::Done`]:
+//!
+//! | Request | The connection then carries |
+//! |---|---|
+//! | [`Request::Create`], [`Request::Exec`] | [`ToProcess`] and [`FromProcess`]; see [`Session`] |
+//! | [`Request::RelayResolver`] | [`DnsMessage`] both ways |
+//!
+//! The guest is hostile. [`call`], [`receive`] and [`Session`] bound what they
+//! accept from it; how long to wait is the caller's choice (socket timeouts).
 
+#![forbid(unsafe_code)]
+
+mod container;
+mod frame;
+mod network;
+mod request;
+mod session;
+mod stream;
+
+pub use container::*;
+pub use frame::*;
+pub use network::*;
+pub use request::*;
+pub use session::*;
+pub use stream::*;
+
+/// Sent in every frame. The encoding is positional, so raise this with any
+/// change to a message.
+pub const VERSION: u16 = 1;
+
+/// The vsock port on which guest-init listens.
+pub const PORT: u32 = 1024;
+
+/// guest-init connects to this port of the host once it listens on [`PORT`],
+/// and closes the connection at once. It goes on if nothing listens there.
+pub const READY_PORT: u32 = 1025;
+
+/// The tag of the one virtio-fs share, which holds a subtree per container.
+pub const SHARE_TAG: &str = "runxc";
+
+/// An argument, environment entry or path, which need not be UTF-8.
+pub type Bytes = serde_bytes::ByteBuf;

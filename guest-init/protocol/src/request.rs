@@ -1,0 +1,120 @@
+//! The first message of a connection, and its answer.
+
+use std::fmt::{self, Write};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, Container, Message, Network, Process, Resources};
+
+/// What the host asks. The reply is [`Reply::Done`] unless stated.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Request {
+    /// Sets a container up and checks its command, which waits for `Start`.
+    /// The container lasts as long as this connection: closing it kills the
+    /// processes and frees the ID.
+    Create(Box<Container>),
+    /// Lets the container's command run.
+    Start { id: String },
+    /// Runs another process in a container. Closing the connection kills it.
+    Exec { id: String, process: Box<Process> },
+    /// Signals the container's first process, or all of its processes.
+    Signal { id: String, signal: i32, all: bool },
+    /// Freezes the container, and replies once it is frozen.
+    Pause { id: String },
+    /// Thaws the container.
+    Resume { id: String },
+    /// Replies with [`Reply::Processes`].
+    Processes { id: String },
+    /// Replies with [`Reply::Stats`].
+    Stats { id: String },
+    /// Changes the limits that are `Some`.
+    Update { id: String, resources: Resources },
+    /// Makes the guest's network match. Send the whole of it after any change.
+    SetNetwork(Network),
+    /// Sets the wall clock, as time since the Unix epoch.
+    SetClock(Duration),
+    /// Serves DNS on 127.0.0.11 while this connection lasts, by passing each
+    /// query to the host.
+    RelayResolver,
+    /// Kills every container, waits until their files are written back,
+    /// replies, and resets the VM.
+    Shutdown,
+}
+
+impl Message for Request {
+    // Linux takes at most 6 MiB of arguments and environment.
+    const MAX_LEN: usize = 8 << 20;
+}
+
+/// What the guest answers.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Processes(Vec<ProcessInfo>),
+    Stats(Stats),
+    Failed(Failure),
+}
+
+impl Message for Reply {
+    const MAX_LEN: usize = 1 << 20;
+}
+
+/// Why the guest could not do something, in runc's words where engines match
+/// on them ("executable file not found", "permission denied").
+///
+/// It displays as one line of bounded length without control characters.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure(String);
+
+impl Failure {
+    const MAX_SHOWN: usize = 2048;
+
+    pub fn new(message: impl Into<String>) -> Self {
+        Self(message.into())
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().take(Self::MAX_SHOWN).try_for_each(|c| {
+            if c.is_control() {
+                write!(f, "{}", c.escape_default())
+            } else {
+                f.write_char(c)
+            }
+        })
+    }
+}
+
+impl std::error::Error for Failure {}
+
+/// One process of a container. Its IDs mean nothing on the host.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProcessInfo {
+    /// As the container sees it.
+    pub pid: u32,
+    /// 0 if the parent is outside the container.
+    pub parent: u32,
+    pub uid: u32,
+    pub cpu_time: Duration,
+    /// The start of the command line, with spaces between the arguments.
+    pub command: Bytes,
+}
+
+/// Counters of the container's cgroup in the guest. Memory is in bytes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stats {
+    pub cpu_user: Duration,
+    pub cpu_system: Duration,
+    pub cpu_periods: u64,
+    pub cpu_throttled_periods: u64,
+    pub cpu_throttled: Duration,
+    pub memory_current: u64,
+    pub memory_peak: u64,
+    pub memory_cache: u64,
+    pub memory_limit: Option<u64>,
+    pub oom_kills: u64,
+    pub pids_current: u64,
+    pub pids_limit: Option<u64>,
+}
