@@ -1,0 +1,154 @@
+//! Runs a command as root on a KVM host: this machine if it can, else the testbed.
+
+mod direct;
+mod podman;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use crate::command::{Run, as_root, exit_code};
+use crate::packages::{self, Need};
+use crate::{paths, testbed};
+
+const NEEDS: &[Need] = &[
+    ("busybox-static", "busybox"),
+    ("catatonit", "catatonit"),
+    ("containernetworking-plugins", "podman"),
+    ("iproute2", "ip"),
+    ("iptables", "iptables"),
+    ("podman", "podman"),
+    ("runc", "runc"),
+];
+
+/// What to run, and how.
+#[derive(clap::Args, Default)]
+pub struct Job {
+    /// Use the testbed, with one CPU and a clock that advances 1 ns per instruction
+    #[arg(long)]
+    pub count_instructions: bool,
+    /// The command; a shell if there is none
+    #[arg(trailing_var_arg = true, value_name = "CMD")]
+    pub command: Vec<OsString>,
+}
+
+/// The hand-over from the user's xtask to the one that runs as root.
+#[derive(clap::Args)]
+pub struct Entry {
+    /// The xtask whose end also ends this one
+    #[arg(long)]
+    parent: i32,
+    /// The testbed's kernel folder; without it the command runs on this machine
+    #[arg(long)]
+    testbed: Option<PathBuf>,
+    #[arg(long)]
+    cache: PathBuf,
+    /// NAME=VALUE for the command's environment
+    #[arg(long)]
+    env: Vec<OsString>,
+    #[command(flatten)]
+    job: Job,
+}
+
+/// Runs `job` with the staged products, and returns its exit status.
+pub fn run(job: &Job) -> Result<u8> {
+    packages::require(NEEDS)?;
+    podman::prepare()?;
+
+    let mut root = as_root(std::env::current_exe()?);
+    root.args(["enter", "--parent", &std::process::id().to_string()]);
+    root.arg("--cache").arg(paths::cache()?);
+    if let Some(reason) = reason_for_testbed(job)? {
+        root.arg("--testbed").arg(testbed::prepare()?);
+        eprintln!("xtask: {reason}, so this runs in the testbed, an emulated machine with KVM");
+    }
+    for (mut name, value) in std::env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("RUNXC_") || text.starts_with("RUST_") || text == "TERM" {
+            name.push("=");
+            name.push(value);
+            root.arg("--env").arg(name);
+        }
+    }
+    root.args(job.count_instructions.then_some("--count-instructions"));
+    let status = root.arg("--").args(&job.command).status();
+    Ok(exit_code(status.context("cannot become root")?))
+}
+
+fn reason_for_testbed(job: &Job) -> Result<Option<&'static str>> {
+    if job.count_instructions {
+        return Ok(Some("instructions are to be counted"));
+    }
+    if std::env::var_os("RUNXC_TESTBED").is_some_and(|value| value == "1") {
+        return Ok(Some("RUNXC_TESTBED is set"));
+    }
+    let check = as_root(paths::stage().join("bin/runxc"))
+        .arg("check")
+        .stdin(Stdio::null())
+        .output()
+        .context("cannot run `runxc check` as root")?;
+    let passed = check.status.success() && !check.stdout.is_empty();
+    Ok((!passed).then_some("`runxc check` fails on this machine"))
+}
+
+/// The part of `run` that needs root.
+pub fn enter(entry: Entry) -> Result<u8> {
+    exit_with(entry.parent)?;
+    let mut path = OsString::from("PATH=");
+    path.push(paths::stage().join("bin"));
+    path.push(":/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
+
+    // `env` gives a missing command the status and message that a shell would.
+    let mut argv = vec!["/usr/bin/env".into(), "HOME=/root".into(), path];
+    argv.extend(entry.env.iter().cloned());
+    let Job {
+        count_instructions,
+        mut command,
+    } = entry.job;
+    if command.is_empty() {
+        command.push("bash".into());
+    }
+    let Some(kernel) = entry.testbed else {
+        argv.extend(direct::prepare()?);
+        argv.extend(command);
+        let mut command = Command::new(&argv[0]);
+        command.args(&argv[1..]).current_dir(paths::checkout());
+        return Ok(exit_code(command.die_with_parent().status()?));
+    };
+    let clock = if count_instructions {
+        "instructions"
+    } else {
+        "emulated"
+    };
+    argv.push(format!("RUNXC_CLOCK={clock}").into());
+    argv.extend(command);
+    testbed::run(
+        &testbed::Machine {
+            kernel,
+            cache: entry.cache,
+            count_instructions,
+            memory: entry
+                .env
+                .iter()
+                .find_map(|pair| pair.to_str()?.strip_prefix("RUNXC_TESTBED_MEMORY="))
+                .unwrap_or("4G")
+                .to_owned(),
+        },
+        &argv,
+    )
+}
+
+/// Ends this process when `parent` ends. A death signal would not survive sudo.
+fn exit_with(parent: i32) -> Result<()> {
+    let pid = Pid::from_raw(parent).context("bad parent process ID")?;
+    let parent = pidfd_open(pid, PidfdFlags::empty()).context("cannot watch the parent xtask")?;
+    std::thread::spawn(move || {
+        while poll(&mut [PollFd::new(&parent, PollFlags::IN)], None).is_err() {}
+        std::process::exit(1);
+    });
+    Ok(())
+}

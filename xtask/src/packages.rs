@@ -1,0 +1,107 @@
+//! Installs the Debian packages that a task needs.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+
+use crate::command::{Run, as_root};
+
+/// A Debian package, and a file that shows its presence on other distributions.
+pub type Need = (&'static str, &'static str);
+
+/// Installs whichever of `needs` are missing, or lists them where there is no apt.
+pub fn require(needs: &[Need]) -> Result<()> {
+    if is_debian() {
+        return install(needs.iter().map(|(package, _)| *package));
+    }
+    let missing: Vec<_> = needs
+        .iter()
+        .filter(|(_, file)| !is_present(file))
+        .map(|(package, file)| format!("  {file} (Debian's {package})"))
+        .collect();
+    if !missing.is_empty() {
+        bail!(
+            "install your distribution's packages for:\n{}",
+            missing.join("\n")
+        );
+    }
+    Ok(())
+}
+
+pub fn is_debian() -> bool {
+    Path::new("/etc/debian_version").exists()
+}
+
+/// Looks for a program, a header or an absolute path.
+fn is_present(file: &str) -> bool {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&path)
+        .chain(["/usr/sbin", "/sbin", "/usr/libexec", "/usr/include"].map(Into::into))
+        .any(|dir| dir.join(file).exists())
+}
+
+/// Installs those of the named Debian packages that are not installed.
+pub fn install<'a>(packages: impl IntoIterator<Item = &'a str>) -> Result<()> {
+    let installed = Command::new("dpkg-query")
+        .args([
+            "--show",
+            "--showformat=${db:Status-Status} ${Package}, ${Provides}\n",
+        ])
+        .read()?;
+    let installed = installed_names(&installed);
+    let missing: BTreeSet<_> = packages
+        .into_iter()
+        .filter(|p| !installed.contains(p))
+        .collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let names = Vec::from_iter(missing).join(" ");
+    eprintln!("xtask: installing Debian packages: {names}");
+    as_root("sh")
+        .args(["-c", include_str!("install-packages.sh"), "xtask"])
+        .args(names.split(' '))
+        .run()
+        .with_context(|| format!("cannot install {names}"))
+}
+
+/// Real and virtual package names, from lines of `STATUS NAME, PROVIDED (= VERSION), ...`.
+fn installed_names(listing: &str) -> BTreeSet<&str> {
+    listing
+        .lines()
+        .filter_map(|line| line.strip_prefix("installed "))
+        .flat_map(|names| names.split(','))
+        .filter_map(|name| name.split_whitespace().next())
+        .collect()
+}
+
+/// Whether apt has a version of `package` to install.
+pub fn is_available(package: &str) -> bool {
+    is_debian()
+        && Command::new("apt-cache")
+            .args(["show", "--no-all-versions", package])
+            .stdin(Stdio::null())
+            .output()
+            .is_ok_and(|shown| shown.status.success() && !shown.stdout.is_empty())
+}
+
+pub fn update_lists() -> Result<()> {
+    as_root("apt-get").args(["update", "-qq"]).run()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn provided_names_count_and_removed_packages_do_not() {
+        let listing =
+            "installed gawk, awk (= 1), nawk\nconfig-files nginx, httpd\ninstalled bc, \n";
+        assert_eq!(
+            installed_names(listing),
+            BTreeSet::from(["awk", "bc", "gawk", "nawk"])
+        );
+    }
+}

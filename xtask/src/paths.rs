@@ -1,0 +1,38 @@
+//! Where xtask finds and keeps things.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+/// The top of the source tree.
+pub fn checkout() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .parent()
+        .expect("xtask/ lies inside the checkout")
+}
+
+/// A file or folder that xtask makes for this checkout.
+pub fn target(name: &str) -> PathBuf {
+    checkout().join("target").join(name)
+}
+
+/// The products, laid out as they are when installed.
+pub fn stage() -> PathBuf {
+    target("stage")
+}
+
+/// The folder for what is slow to make and shared between checkouts.
+pub fn cache() -> Result<PathBuf> {
+    let set = |name| {
+        env::var_os(name)
+            .filter(|v| !v.is_empty())
+            .map(PathBuf::from)
+    };
+    let dir = set("RUNXC_CACHE")
+        .or_else(|| Some(set("XDG_CACHE_HOME")?.join("runxc")))
+        .or_else(|| Some(set("HOME")?.join(".cache/runxc")))
+        .context("set HOME or RUNXC_CACHE to say where kernels are cached")?;
+    std::fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
+    Ok(dir.canonicalize()?)
+}
