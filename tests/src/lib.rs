@@ -1,1 +1,55 @@
+//! The harness of the end-to-end tests and the benchmarks.
+//!
+//! It runs as root under `cargo xtask host`. Whatever goes wrong is a panic that says what was
+//! run and what it printed, and whatever a test made is removed when its owner is dropped.
 
+mod container;
+mod network;
+mod podman;
+mod process;
+mod rootfs;
+mod runtime;
+mod stats;
+mod support;
+
+pub use container::Container;
+pub use network::Network;
+pub use podman::{Podman, PodmanContainer};
+pub use process::{Output, Run, Running, TIME_LIMIT, sh};
+pub use rootfs::Rootfs;
+pub use runtime::{Mode, Runtime};
+pub use serde_json::{Value, json};
+pub use stats::Stats;
+pub use support::{
+    checkout, is_full, is_installed, kernel_source, prepared, program, record_skip, scratch,
+    unique_name, wait_until,
+};
+
+/// Ends a test that cannot run here. `cargo xtask test` counts it as skipped and gives the reason.
+#[macro_export]
+macro_rules! skip {
+    ($($reason:tt)+) => {
+        return $crate::record_skip(&format!($($reason)+))
+    };
+}
+
+/// Makes the tests `NAME::runxc` and `NAME::runc` from each `fn NAME(Runtime)`. The run on runc
+/// tests the test. Attributes before a name, such as `#[ignore = "long"]`, apply to both.
+#[macro_export]
+macro_rules! on_both {
+    ($($(#[$attribute:meta])* $name:ident),+ $(,)?) => {$(
+        mod $name {
+            #[test]
+            $(#[$attribute])*
+            fn runxc() {
+                super::$name($crate::Runtime::Runxc);
+            }
+
+            #[test]
+            $(#[$attribute])*
+            fn runc() {
+                super::$name($crate::Runtime::Runc);
+            }
+        }
+    )+};
+}

@@ -9,7 +9,7 @@ use crate::command::{Run, cargo};
 use crate::packages::{self, Need};
 use crate::{files, kernel, paths};
 
-const NEEDS: &[Need] = &[
+pub const NEEDS: &[Need] = &[
     ("gcc", "gcc"),
     ("libc6-dev", "stdio.h"),
     ("libcap-ng-dev", "cap-ng.h"),

@@ -5,9 +5,10 @@ mod command;
 mod files;
 mod host;
 mod kernel;
-#[allow(dead_code)]
 mod packages;
 mod paths;
+mod suite;
+mod test;
 mod testbed;
 
 use std::process::ExitCode;
@@ -19,6 +20,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Run the linters, the unit tests and the end-to-end tests
+    Test(test::Options),
     /// Build, then run a command as root on a KVM host: this machine, or else the testbed
     Host(host::Job),
     #[command(hide = true)]
@@ -39,6 +42,7 @@ fn main() -> ExitCode {
 
 fn perform(task: Task) -> Result<u8> {
     match task {
+        Task::Test(options) => test::run(&options),
         Task::Host(job) => build::stage().and_then(|()| host::run(&job)),
         Task::Enter(entry) => host::enter(entry),
         Task::Agent => testbed::agent::serve(),

@@ -42,8 +42,31 @@ fn is_present(file: &str) -> bool {
         .any(|dir| dir.join(file).exists())
 }
 
-/// Installs those of the named Debian packages that are not installed.
-pub fn install<'a>(packages: impl IntoIterator<Item = &'a str>) -> Result<()> {
+/// Installs what apt has of `packages`. The tests that need the others will say so.
+pub fn install_available(packages: &[String]) -> Result<()> {
+    if !is_debian() {
+        if !packages.is_empty() {
+            eprintln!(
+                "xtask: the tests use what Debian calls: {}",
+                packages.join(" ")
+            );
+        }
+        return Ok(());
+    }
+    let missing = missing(packages.iter().map(String::as_str))?;
+    if !missing.iter().all(|package| is_available(package)) {
+        update_lists()?;
+    }
+    let (available, unknown): (Vec<_>, Vec<_>) = missing
+        .into_iter()
+        .partition(|package| is_available(package));
+    if !unknown.is_empty() {
+        eprintln!("xtask: this Debian has no {}", unknown.join(" "));
+    }
+    install(available)
+}
+
+fn missing<'a>(packages: impl IntoIterator<Item = &'a str>) -> Result<BTreeSet<&'a str>> {
     let installed = Command::new("dpkg-query")
         .args([
             "--show",
@@ -51,10 +74,15 @@ pub fn install<'a>(packages: impl IntoIterator<Item = &'a str>) -> Result<()> {
         ])
         .read()?;
     let installed = installed_names(&installed);
-    let missing: BTreeSet<_> = packages
+    Ok(packages
         .into_iter()
         .filter(|p| !installed.contains(p))
-        .collect();
+        .collect())
+}
+
+/// Installs those of the named Debian packages that are not installed.
+pub fn install<'a>(packages: impl IntoIterator<Item = &'a str>) -> Result<()> {
+    let missing = missing(packages)?;
     if missing.is_empty() {
         return Ok(());
     }

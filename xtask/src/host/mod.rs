@@ -56,6 +56,12 @@ pub struct Entry {
 
 /// Runs `job` with the staged products, and returns its exit status.
 pub fn run(job: &Job) -> Result<u8> {
+    let status = command(job)?.status().context("cannot become root")?;
+    Ok(exit_code(status))
+}
+
+/// Prepares the host, and returns the command that runs `job` on it.
+pub fn command(job: &Job) -> Result<Command> {
     packages::require(NEEDS)?;
     podman::prepare()?;
 
@@ -75,8 +81,8 @@ pub fn run(job: &Job) -> Result<u8> {
         }
     }
     root.args(job.count_instructions.then_some("--count-instructions"));
-    let status = root.arg("--").args(&job.command).status();
-    Ok(exit_code(status.context("cannot become root")?))
+    root.arg("--").args(&job.command);
+    Ok(root)
 }
 
 fn reason_for_testbed(job: &Job) -> Result<Option<&'static str>> {

@@ -1,0 +1,1 @@
+//! A container that owns its guest kernel gets nothing of the host.

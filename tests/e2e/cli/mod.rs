@@ -1,0 +1,1 @@
+//! runc's command line.

@@ -1,0 +1,1 @@
+//! runxc under podman and Docker.

@@ -1,0 +1,1 @@
+//! X-LibOS behaves as Linux does.

@@ -1,0 +1,9 @@
+//! The end-to-end tests. Run them with `cargo xtask test`; docs/development.md says how to add one.
+
+mod boundary;
+mod cli;
+mod container;
+mod engines;
+mod first_run;
+mod libos;
+mod workloads;

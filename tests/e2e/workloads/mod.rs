@@ -1,0 +1,1 @@
+//! Unmodified programs do real work in ring 0.

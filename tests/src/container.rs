@@ -1,0 +1,226 @@
+//! A container that is driven through the runtime's own command line.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::process::clean_up;
+use crate::{Mode, Output, Rootfs, Run, Running, Runtime, Stats, scratch, unique_name};
+
+const CPU_PERIOD: u32 = 100_000;
+
+/// A bundle, an ID and a state folder of its own. Dropping it runs `delete --force`.
+///
+/// It starts out as podman would make it, with one CPU, no network and no seccomp profile.
+pub struct Container {
+    pub id: String,
+    /// config.json. Every command writes it out anew.
+    pub config: Value,
+    pub rootfs: Rootfs,
+    runtime: Runtime,
+    bundle: TempDir,
+}
+
+impl Container {
+    /// Busybox on runxc.
+    pub fn busybox() -> Self {
+        Self::new(Rootfs::busybox())
+    }
+
+    /// This machine's own programs on runxc.
+    pub fn system() -> Self {
+        Self::new(Rootfs::system())
+    }
+
+    pub fn new(rootfs: Rootfs) -> Self {
+        let id = unique_name();
+        let mut config: Value = serde_json::from_str(include_str!("config.json")).unwrap();
+        config["root"]["path"] = json!(rootfs.path());
+        config["linux"]["cgroupsPath"] = json!(format!("/{id}"));
+        let shared = rootfs.shared().to_vec();
+        let container = Self {
+            id,
+            config,
+            rootfs,
+            runtime: Runtime::Runxc,
+            bundle: scratch(),
+        };
+        let bind = |container: Self, path| container.bind(path, path, "ro");
+        shared.into_iter().fold(container, bind).cpus(1)
+    }
+
+    pub fn runtime(mut self, runtime: Runtime) -> Self {
+        self.runtime = runtime;
+        self
+    }
+
+    /// Sets the value at a path such as `/process/user/uid`, making the objects above it.
+    pub fn set(mut self, path: &str, value: impl Into<Value>) -> Self {
+        *self.field(path) = value.into();
+        self
+    }
+
+    /// Appends to the array at a path such as `/process/env`.
+    pub fn push(mut self, path: &str, value: impl Into<Value>) -> Self {
+        match self.field(path) {
+            Value::Array(items) => items.push(value.into()),
+            other => *other = json!([value.into()]),
+        }
+        self
+    }
+
+    fn field(&mut self, path: &str) -> &mut Value {
+        let keys = path.split('/').skip(1);
+        keys.fold(&mut self.config, |value, key| &mut value[key])
+    }
+
+    pub fn args(self, args: &[&str]) -> Self {
+        self.set("/process/args", args)
+    }
+
+    /// Runs a shell script that stops at its first error.
+    pub fn sh(self, script: &str) -> Self {
+        self.args(&["sh", "-ec", script])
+    }
+
+    /// Puts a guest program on the container's PATH.
+    #[track_caller]
+    pub fn install(self, name: &str) -> Self {
+        self.rootfs.install(name);
+        self
+    }
+
+    /// Installs the guest program `args[0]`, and runs it.
+    #[track_caller]
+    pub fn program(self, args: &[&str]) -> Self {
+        self.install(args[0]).args(args)
+    }
+
+    pub fn annotation(mut self, key: &str, value: &str) -> Self {
+        self.config["annotations"][key] = value.into();
+        self
+    }
+
+    pub fn mode(self, mode: Mode) -> Self {
+        match mode.annotation() {
+            Some((key, value)) => self.annotation(key, value),
+            None => self,
+        }
+    }
+
+    pub fn cpus(self, count: u32) -> Self {
+        let limit = json!({"quota": count * CPU_PERIOD, "period": CPU_PERIOD});
+        self.set("/linux/resources/cpu", limit)
+    }
+
+    pub fn memory_mib(self, size: u64) -> Self {
+        self.set("/linux/resources/memory/limit", size << 20)
+    }
+
+    /// Adds a capability, named as in `CAP_SYS_PTRACE`.
+    pub fn capability(self, name: &str) -> Self {
+        let add = |this: Self, set| this.push(&format!("/process/capabilities/{set}"), name);
+        ["bounding", "effective", "permitted"]
+            .into_iter()
+            .fold(self, add)
+    }
+
+    /// Mounts a host file or folder. `access` is `ro` or `rw`.
+    pub fn bind(self, source: impl AsRef<Path>, destination: &str, access: &str) -> Self {
+        let mount = json!({
+            "type": "bind",
+            "source": source.as_ref(),
+            "destination": destination,
+            "options": ["rbind", "rprivate", access],
+        });
+        self.push("/mounts", mount)
+    }
+
+    /// Joins an existing namespace, such as `network`, in place of a new one.
+    pub fn namespace(mut self, kind: &str, path: impl AsRef<Path>) -> Self {
+        if let Value::Array(namespaces) = self.field("/linux/namespaces") {
+            namespaces.retain(|namespace| namespace["type"] != kind);
+        }
+        let namespace = json!({"type": kind, "path": path.as_ref()});
+        self.push("/linux/namespaces", namespace)
+    }
+
+    /// The folder of config.json. The runtime's `--root` is its subfolder `state`.
+    pub fn bundle(&self) -> &Path {
+        self.bundle.path()
+    }
+
+    /// `RUNTIME --root STATE` in the bundle, for the caller to complete.
+    pub fn cli(&self) -> Command {
+        let partial = self.bundle().join(unique_name());
+        fs::write(&partial, self.config.to_string()).unwrap();
+        fs::rename(partial, self.bundle().join("config.json")).unwrap();
+        self.bare_cli()
+    }
+
+    fn bare_cli(&self) -> Command {
+        let mut command = Command::new(self.runtime.name());
+        command.arg("--root").arg(self.bundle().join("state"));
+        command.current_dir(self.bundle());
+        command
+    }
+
+    /// `RUNTIME --root STATE WORDS... ID`, as in `command(&["delete", "--force"])`.
+    pub fn command(&self, words: &[&str]) -> Command {
+        let mut command = self.cli();
+        command.args(words).arg(&self.id);
+        command
+    }
+
+    /// Runs the container to its end.
+    #[track_caller]
+    pub fn run(&self) -> Output {
+        self.command(&["run"]).run()
+    }
+
+    /// Runs the container in the background. Wait for its first output before using it.
+    #[track_caller]
+    pub fn spawn(&self) -> Running {
+        self.command(&["run"]).start()
+    }
+
+    /// Creates the container. Its output keeps arriving in the result.
+    #[track_caller]
+    pub fn create(&self) -> Running {
+        let mut create = self.command(&["create"]).start();
+        create.wait().ok();
+        create
+    }
+
+    /// Runs a shell script in the running container.
+    #[track_caller]
+    pub fn exec(&self, script: &str) -> Output {
+        self.command(&["exec"]).args(["sh", "-ec", script]).run()
+    }
+
+    #[track_caller]
+    pub fn kill(&self, signal: &str) {
+        self.command(&["kill"]).arg(signal).run().ok();
+    }
+
+    #[track_caller]
+    pub fn state(&self) -> Value {
+        self.command(&["state"]).run().json()
+    }
+
+    /// The running container's /proc/xlibos/stats.
+    #[track_caller]
+    pub fn stats(&self) -> Stats {
+        let mut cat = self.command(&["exec"]);
+        Stats::parse(&cat.args(["cat", "/proc/xlibos/stats"]).run().ok())
+    }
+}
+
+impl Drop for Container {
+    fn drop(&mut self) {
+        clean_up(self.bare_cli().args(["delete", "--force", &self.id]));
+    }
+}

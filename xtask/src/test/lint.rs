@@ -1,0 +1,86 @@
+//! Formatters and linters.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::tally::Tally;
+use crate::command::{Run, cargo};
+use crate::packages::{self, Need};
+use crate::suite::C_WARNINGS;
+use crate::{build, files, kernel, paths};
+
+const NEEDS: &[Need] = &[("perl", "perl"), ("shellcheck", "shellcheck")];
+
+pub fn run(tally: &mut Tally) -> Result<()> {
+    packages::require(&[NEEDS, build::NEEDS].concat())?;
+    tally.check("rustfmt", rustfmt());
+    tally.check("clippy", clippy());
+    tally.check("shellcheck", shellcheck());
+    tally.check("C analyzer", analyze_c());
+    tally.check("checkpatch", kernel::checkpatch());
+    Ok(())
+}
+
+/// Adds a part of the toolchain that a minimal Rust installation lacks.
+fn require_component(component: &str, subcommand: &str) -> Result<()> {
+    let probe = cargo().args([subcommand, "--version"]).output();
+    if probe.is_ok_and(|probe| probe.status.success()) {
+        return Ok(());
+    }
+    eprintln!("xtask: installing the Rust component {component}");
+    Command::new("rustup")
+        .args(["component", "add", component])
+        .run()
+}
+
+fn rustfmt() -> Result<()> {
+    require_component("rustfmt", "fmt")?;
+    cargo().args(["fmt", "--all", "--check"]).run()
+}
+
+fn clippy() -> Result<()> {
+    require_component("clippy", "clippy")?;
+    // `--all-targets` would leave out the end-to-end tests, which plain `cargo test` does not run.
+    let targets = "--lib --bins --examples --tests --benches --test e2e";
+    cargo()
+        .args(["clippy", "--quiet", "--workspace"])
+        .args(targets.split(' '))
+        .args(["--", "--deny", "warnings"])
+        .run()
+}
+
+fn shellcheck() -> Result<()> {
+    let mut scripts = sources(".", "sh")?;
+    scripts.push(paths::checkout().join(".ci/run"));
+    Command::new("shellcheck").args(scripts).run()
+}
+
+/// The patcher's core. Guest programs get the same flags when they are built.
+fn analyze_c() -> Result<()> {
+    for source in sources("abom/core", "c")? {
+        Command::new("gcc")
+            .args(["-O2", "-ffreestanding", "-fanalyzer", "-S", "-o/dev/null"])
+            .args(C_WARNINGS)
+            .arg(source)
+            .run()?;
+    }
+    Ok(())
+}
+
+/// The project's files below `dir` whose names end in `.extension`.
+fn sources(dir: &str, extension: &str) -> Result<Vec<PathBuf>> {
+    let mut pending = vec![paths::checkout().join(dir)];
+    let mut found = Vec::new();
+    while let Some(path) = pending.pop() {
+        if path.is_dir() && !path.is_symlink() {
+            if !matches!(files::name(&path).as_str(), "target" | ".git") {
+                pending.extend(files::list(&path)?);
+            }
+        } else if path.extension().is_some_and(|end| end == extension) {
+            found.push(path);
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,121 @@
+//! Counts results, from xtask's own checks and from the output of Rust's test runner.
+
+use std::fmt;
+
+use anyhow::Result;
+
+#[derive(Default)]
+pub struct Tally {
+    passed: usize,
+    failed: Vec<String>,
+    skipped: Vec<String>,
+}
+
+impl Tally {
+    /// Counts one check.
+    pub fn check(&mut self, name: &str, result: Result<()>) {
+        match result {
+            Ok(()) => {
+                println!("check {name} ... ok");
+                self.passed += 1;
+            }
+            Err(error) => {
+                println!("check {name} ... FAILED: {error:#}");
+                self.failed.push(name.to_owned());
+            }
+        }
+    }
+
+    pub fn skip(&mut self, name: &str, reason: &str) {
+        self.skipped.push(format!("{name}: {reason}"));
+    }
+
+    /// Counts the tests in the output of a run, which may span several test programs.
+    pub fn add_run(&mut self, name: &str, output: &str, succeeded: bool) {
+        let failures_before = self.failed.len();
+        let (mut passed, mut ended_early) = (0, 0);
+        let mut listed = Vec::new();
+        for line in output.lines() {
+            if let Some(summary) = line.strip_prefix("test result: ") {
+                passed += count(summary, " passed");
+                // The names of the failed tests are the last indented lines before the summary.
+                let first = listed.len().saturating_sub(count(summary, " failed"));
+                self.failed.extend(listed.drain(..).skip(first));
+            } else if let Some(test) = line.strip_prefix("    ") {
+                listed.push(test.to_owned());
+            } else if let Some(test) = line.strip_prefix("skipped ") {
+                // The runner takes a test that gave up for one that passed.
+                ended_early += 1;
+                self.skipped.push(test.to_owned());
+            } else if let Some((test, reason)) = ignored(line) {
+                self.skip(test, reason);
+            }
+        }
+        self.passed += passed.saturating_sub(ended_early);
+        if !succeeded && self.failed.len() == failures_before {
+            self.failed.push(format!("{name} did not run to the end"));
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.passed == 0 && self.failed.is_empty() && self.skipped.is_empty()
+    }
+
+    pub fn has_failures(&self) -> bool {
+        !self.failed.is_empty()
+    }
+}
+
+/// The number before `label` in a summary such as `ok. 3 passed; 0 failed; ...`.
+fn count(summary: &str, label: &str) -> usize {
+    let number = |(before, _): (&str, _)| before.rsplit(' ').next()?.parse().ok();
+    summary.split_once(label).and_then(number).unwrap_or(0)
+}
+
+fn ignored(line: &str) -> Option<(&str, &str)> {
+    let (test, reason) = line.strip_prefix("test ")?.split_once(" ... ignored")?;
+    Some(match reason.trim_start_matches(", ") {
+        "" | "long" => (test, "long; --full runs it"),
+        reason => (test, reason),
+    })
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for test in &self.skipped {
+            writeln!(f, "skipped: {test}")?;
+        }
+        for test in &self.failed {
+            writeln!(f, "FAILED: {test}")?;
+        }
+        let (passed, failed, skipped) = (self.passed, self.failed.len(), self.skipped.len());
+        write!(f, "{passed} passed, {failed} failed, {skipped} skipped")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn skips_are_not_passes_and_failures_are_named() {
+        let output = "running 4 tests\ntest a ... ok\ntest b ... ignored, long\n\n\
+            skipped c: no Docker\ntest c ... ok\ntest d ... FAILED\n\nfailures:\n\n\
+            ---- d stdout ----\n    a backtrace\n\nfailures:\n    d\n\n\
+            test result: FAILED. 2 passed; 1 failed; 1 ignored; 0 measured\n";
+        let mut tally = Tally::default();
+        tally.add_run("unit tests", output, false);
+        assert_eq!(
+            tally.to_string(),
+            "skipped: b: long; --full runs it\nskipped: c: no Docker\nFAILED: d\n\
+             1 passed, 1 failed, 2 skipped"
+        );
+    }
+
+    #[test]
+    fn a_run_that_dies_is_a_failure() {
+        let mut tally = Tally::default();
+        tally.add_run("unit tests", "running 2 tests\ntest a ... ok\n", false);
+        assert!(tally.has_failures());
+    }
+}
