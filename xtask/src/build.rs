@@ -1,6 +1,7 @@
 //! Builds the products and lays them out in target/stage.
 
 use std::path::{Path, PathBuf};
+use std::thread;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
@@ -30,7 +31,16 @@ pub const HOST_PACKAGES: [&str; 5] = [
 /// Builds and stages everything that runs a container.
 pub fn stage() -> Result<()> {
     packages::require(NEEDS)?;
-    let vmlinux = kernel::vmlinux()?;
+    let vmlinux = thread::scope(|scope| {
+        let vmlinux = scope.spawn(kernel::vmlinux);
+        stage_programs()?;
+        vmlinux.join().expect("the kernel's build does not panic")
+    })?;
+    let place = paths::stage().join("lib/runxc/kernels/default/vmlinux");
+    copy(&vmlinux, &place, 0o644)
+}
+
+fn stage_programs() -> Result<()> {
     let _lock = files::lock(&paths::target("stage.lock"))?;
     let stage = paths::stage();
 
@@ -44,11 +54,7 @@ pub fn stage() -> Result<()> {
     for init in executables(&build, "bin", &["--", "-C", "target-feature=+crt-static"])? {
         copy(&init, &stage.join("lib/runxc/guest-init"), 0o755)?;
     }
-    copy(
-        &vmlinux,
-        &stage.join("lib/runxc/kernels/default/vmlinux"),
-        0o644,
-    )
+    Ok(())
 }
 
 /// Runs cargo and returns the executables of one kind that it built.

@@ -83,10 +83,7 @@ pub fn lock(path: &Path) -> Result<File> {
     let file = File::create(path).with_context(|| format!("cannot create {}", path.display()))?;
     match file.try_lock() {
         Err(TryLockError::WouldBlock) => {
-            eprintln!(
-                "xtask: waiting for another xtask to release {}",
-                path.display()
-            );
+            eprintln!("xtask: waiting for whoever holds {}", path.display());
             file.lock()?;
         }
         result => result?,

@@ -20,10 +20,15 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Install what is missing, build, and run a first container through podman
+    Run,
     /// Run the linters, the unit tests and the end-to-end tests
     Test(test::Options),
     /// Build, then run a command as root on a KVM host: this machine, or else the testbed
     Host(host::Job),
+    /// Build the guest kernel, or work on its patch series
+    #[command(subcommand)]
+    Kernel(kernel::Task),
     #[command(hide = true)]
     Enter(host::Entry),
     #[command(hide = true)]
@@ -42,9 +47,19 @@ fn main() -> ExitCode {
 
 fn perform(task: Task) -> Result<u8> {
     match task {
+        Task::Run => first_container(),
         Task::Test(options) => test::run(&options),
         Task::Host(job) => build::stage().and_then(|()| host::run(&job)),
+        Task::Kernel(task) => kernel::perform(&task).map(|()| 0),
         Task::Enter(entry) => host::enter(entry),
         Task::Agent => testbed::agent::serve(),
     }
+}
+
+fn first_container() -> Result<u8> {
+    build::stage()?;
+    suite::prepare(&[suite::Suite::at("tests")], false)?;
+    let mut job = host::Job::default();
+    job.command.extend(["sh".into(), "xtask/src/run.sh".into()]);
+    host::run(&job)
 }

@@ -1,12 +1,14 @@
 //! Installs the Debian packages that a task needs.
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
 
 use crate::command::{Run, as_root};
+use crate::{files, paths};
 
 /// A Debian package, and a file that shows its presence on other distributions.
 pub type Need = (&'static str, &'static str);
@@ -86,6 +88,7 @@ pub fn install<'a>(packages: impl IntoIterator<Item = &'a str>) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
+    let _lock = lock_apt()?;
     let names = Vec::from_iter(missing).join(" ");
     eprintln!("xtask: installing Debian packages: {names}");
     as_root("sh")
@@ -115,7 +118,13 @@ pub fn is_available(package: &str) -> bool {
             .is_ok_and(|shown| shown.status.success() && !shown.stdout.is_empty())
 }
 
+/// apt does not wait for its lists, and two installations would share one policy-rc.d.
+fn lock_apt() -> Result<File> {
+    files::lock(&paths::cache()?.join("apt.lock"))
+}
+
 pub fn update_lists() -> Result<()> {
+    let _lock = lock_apt()?;
     as_root("apt-get").args(["update", "-qq"]).run()
 }
 

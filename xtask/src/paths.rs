@@ -22,16 +22,17 @@ pub fn stage() -> PathBuf {
     target("stage")
 }
 
+/// The path in an environment variable, unless that is unset or empty.
+pub fn from_env(name: &str) -> Option<PathBuf> {
+    let value = env::var_os(name).filter(|value| !value.is_empty());
+    value.map(PathBuf::from)
+}
+
 /// The folder for what is slow to make and shared between checkouts.
 pub fn cache() -> Result<PathBuf> {
-    let set = |name| {
-        env::var_os(name)
-            .filter(|v| !v.is_empty())
-            .map(PathBuf::from)
-    };
-    let dir = set("RUNXC_CACHE")
-        .or_else(|| Some(set("XDG_CACHE_HOME")?.join("runxc")))
-        .or_else(|| Some(set("HOME")?.join(".cache/runxc")))
+    let dir = from_env("RUNXC_CACHE")
+        .or_else(|| Some(from_env("XDG_CACHE_HOME")?.join("runxc")))
+        .or_else(|| Some(from_env("HOME")?.join(".cache/runxc")))
         .context("set HOME or RUNXC_CACHE to say where kernels are cached")?;
     std::fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
     Ok(dir.canonicalize()?)

@@ -13,7 +13,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::command::{Run, as_root, exit_code};
 use crate::packages::{self, Need};
-use crate::{paths, testbed};
+use crate::{files, paths, testbed};
 
 const NEEDS: &[Need] = &[
     ("busybox-static", "busybox"),
@@ -58,6 +58,19 @@ pub struct Entry {
 pub fn run(job: &Job) -> Result<u8> {
     let status = command(job)?.status().context("cannot become root")?;
     Ok(exit_code(status))
+}
+
+/// Fetches what `command` is likely to need, before there is a `runxc check` to ask.
+pub fn warm_up() -> Result<()> {
+    packages::require(NEEDS)?;
+    let cpu = files::read_text("/proc/cpuinfo".as_ref())?;
+    if !cpu
+        .split_whitespace()
+        .any(|flag| matches!(flag, "vmx" | "svm"))
+    {
+        testbed::prepare()?;
+    }
+    Ok(())
 }
 
 /// Prepares the host, and returns the command that runs `job` on it.

@@ -11,7 +11,7 @@ use crate::packages::{self, Need};
 use crate::suite::C_WARNINGS;
 use crate::{build, files, kernel, paths};
 
-const NEEDS: &[Need] = &[("perl", "perl"), ("shellcheck", "shellcheck")];
+pub const NEEDS: &[Need] = &[("perl", "perl"), ("shellcheck", "shellcheck")];
 
 pub fn run(tally: &mut Tally) -> Result<()> {
     packages::require(&[NEEDS, build::NEEDS].concat())?;

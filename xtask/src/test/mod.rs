@@ -2,6 +2,7 @@
 
 mod lint;
 mod tally;
+mod warm_up;
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
@@ -40,24 +41,33 @@ pub fn run(options: &Options) -> Result<u8> {
     let filtered = (!options.filters.is_empty()).then_some(Stage::E2e);
     let only = options.only.or(filtered);
     let mut tally = Tally::default();
-    for stage in [Stage::Lint, Stage::Unit, Stage::E2e] {
-        if only.is_some_and(|only| only != stage) {
-            continue;
+    let mut perform = |stage| run_stage(stage, options, &mut tally);
+    match only {
+        Some(stage) => perform(stage),
+        None => {
+            warm_up::during(options.full, || {
+                perform(Stage::Lint);
+                perform(Stage::Unit);
+            });
+            perform(Stage::E2e);
         }
-        let start = Instant::now();
-        let (name, result) = match stage {
-            Stage::Lint => ("linters", lint::run(&mut tally)),
-            Stage::Unit => ("unit tests", unit(options, &mut tally)),
-            Stage::E2e => ("end-to-end tests", end_to_end(options, &mut tally)),
-        };
-        if result.is_err() {
-            tally.check(&format!("set-up of the {name}"), result);
-        }
-        eprintln!("xtask: the {name} took {} s", start.elapsed().as_secs());
     }
     ensure!(!tally.is_empty(), "no test has such a name");
     println!("\n{tally}");
     Ok(tally.has_failures().into())
+}
+
+fn run_stage(stage: Stage, options: &Options, tally: &mut Tally) {
+    let start = Instant::now();
+    let (name, result) = match stage {
+        Stage::Lint => ("linters", lint::run(tally)),
+        Stage::Unit => ("unit tests", unit(options, tally)),
+        Stage::E2e => ("end-to-end tests", end_to_end(options, tally)),
+    };
+    if result.is_err() {
+        tally.check(&format!("set-up of the {name}"), result);
+    }
+    eprintln!("xtask: the {name} took {} s", start.elapsed().as_secs());
 }
 
 impl Options {
