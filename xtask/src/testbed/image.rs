@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Machine, qemu};
+use super::{Machine, emulator, qemu};
 use crate::command::{Run, script};
 use crate::packages::{self, Need};
 use crate::{files, paths};
@@ -28,7 +28,8 @@ pub fn prepare() -> Result<PathBuf> {
         // It came with QEMU until Debian 12.
         packages::require(&[("virtiofsd", "virtiofsd")])?;
     }
-    let package = std::env::var_os("RUNXC_TESTBED_KERNEL_DEB").map(PathBuf::from);
+    emulator::prepare()?;
+    let package = paths::from_env("RUNXC_TESTBED_KERNEL_DEB");
     let package_bytes = package.as_deref().map(files::read).transpose()?;
     let key = files::cache_key([UNPACK.as_bytes(), &package_bytes.unwrap_or_default()]);
     let cache = paths::cache()?.join("testbed");

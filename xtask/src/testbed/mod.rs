@@ -4,6 +4,7 @@
 //! the command and relays its stdio over a virtio serial port.
 
 pub mod agent;
+mod emulator;
 mod image;
 mod qemu;
 mod relay;

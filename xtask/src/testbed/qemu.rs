@@ -11,7 +11,7 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, Result};
 use rustix::io::dup;
 
-use super::{Machine, image};
+use super::{Machine, emulator, image};
 use crate::command::Run;
 use crate::paths;
 
@@ -45,7 +45,7 @@ pub fn start(machine: &Machine) -> Result<(Running, UnixStream)> {
     let checkout = running.serve(paths::checkout(), "auto")?;
     let (port, agent_end) = UnixStream::pair()?;
 
-    let mut qemu = Command::new("qemu-system-x86_64");
+    let mut qemu = emulator::command(&machine.cache, machine.count_instructions)?;
     qemu.args([
         "-nodefaults",
         "-no-user-config",
@@ -59,11 +59,6 @@ pub fn start(machine: &Machine) -> Result<(Running, UnixStream)> {
         "-cpu",
         "max",
     ]);
-    if machine.count_instructions {
-        qemu.args(["-accel", "tcg", "-icount", "shift=0", "-smp", "1"]);
-    } else {
-        qemu.args(["-accel", "tcg,thread=multi", "-smp", "2"]);
-    }
     let memory = &machine.memory;
     qemu.args(["-m", memory, "-object"]);
     qemu.arg(format!(
