@@ -11,6 +11,7 @@ mod rootfs;
 mod runtime;
 mod stats;
 mod support;
+pub mod workloads;
 
 pub use container::Container;
 pub use network::Network;

@@ -16,7 +16,7 @@ impl Stats {
         let counter = |name: &str| {
             text.lines()
                 .rev()
-                .find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
+                .find_map(|line| line.trim_start().strip_prefix(name)?.trim().parse().ok())
                 .unwrap_or_else(|| panic!("no {name} in:\n{text}"))
         };
         Self {
