@@ -1,1 +1,30 @@
+//! One KVM micro-VM: memory, PVH boot, vCPUs and virtio devices.
+//!
+//! [`Machine::new`] does what needs the host's files. The caller then closes its
+//! jail and calls [`Machine::start`], which gives the running [`Vm`].
+//!
+//! The guest is hostile. Whatever it sends fails its own request or ends its VM
+//! with an [`ExitReason`]; see docs/security.md.
 
+mod boot;
+mod bus;
+mod config;
+mod console;
+mod cpu;
+mod error;
+mod exit;
+mod host;
+mod layout;
+mod machine;
+mod memory;
+pub mod seccomp;
+mod thread;
+mod virtio;
+mod vm;
+
+pub use config::{Config, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Nic, Share, Sources, Vsock};
+pub use error::Error;
+pub use exit::{Exit, ExitReason};
+pub use host::{HostError, check_host, check_kvm, open_kvm};
+pub use machine::Machine;
+pub use vm::Vm;

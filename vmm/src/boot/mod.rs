@@ -1,0 +1,157 @@
+//! Direct kernel boot by the PVH protocol.
+
+mod mptable;
+
+use std::fs::File;
+
+use linux_loader::loader::elf::start_info::{
+    hvm_memmap_table_entry, hvm_modlist_entry, hvm_start_info,
+};
+use linux_loader::loader::{Elf, KernelLoader, PvhBootCapability};
+use vm_memory::{ByteValued, Bytes, GuestAddress, GuestMemory, GuestMemoryRegion};
+
+use crate::error::Error;
+use crate::layout::{self, virtio_address, virtio_irq};
+use crate::memory::{Memory, PAGE};
+
+const START_INFO_MAGIC: u32 = 0x336e_c578;
+const E820_RAM: u32 = 1;
+/// Linux's COMMAND_LINE_SIZE, less the terminator.
+const MAX_COMMAND_LINE: usize = 2047;
+
+/// A panic resets the machine at once, and as a warm reboot, which tells it from
+/// a clean end.
+const PARAMETERS: &str =
+    "console=ttyS0 earlycon=uart8250,io,0x3f8 panic=-1 reboot=k,panic_warm no_timer_check";
+
+pub fn command_line(devices: usize, verbose: bool, extra: &str) -> Result<String, Error> {
+    // First, so that it also holds for the early console.
+    let mut line = format!(
+        "{} {PARAMETERS}",
+        if verbose { "loglevel=7" } else { "quiet" }
+    );
+    for index in 0..devices {
+        let (address, irq) = (virtio_address(index), virtio_irq(index));
+        line += &format!(" virtio_mmio.device=4K@{address:#x}:{irq}");
+    }
+    line = format!("{line} {extra}");
+    if line.len() > MAX_COMMAND_LINE || line.contains('\0') {
+        return Err(Error::Config(format!(
+            "the kernel command line holds a NUL or is over {MAX_COMMAND_LINE} bytes"
+        )));
+    }
+    Ok(line)
+}
+
+/// Puts all that the kernel needs in memory, and returns its entry point.
+pub fn load(
+    memory: &Memory,
+    kernel: &mut File,
+    initramfs: &[u8],
+    command_line: &str,
+    vcpus: u8,
+) -> Result<u64, Error> {
+    let high_ram = Some(GuestAddress(layout::HIGH_RAM));
+    let loaded = Elf::load(&**memory, None, kernel, high_ram).map_err(|error| {
+        Error::Kernel(format!(
+            "it is no whole ELF file that fits the VM's memory ({error})"
+        ))
+    })?;
+    let PvhBootCapability::PvhEntryPresent(entry) = loaded.pvh_boot_cap else {
+        return Err(Error::Kernel(
+            "it has no PVH entry point (CONFIG_PVH)".into(),
+        ));
+    };
+
+    let low_end = memory.iter().next().map_or(0, |region| region.len());
+    let initramfs_start = low_end.saturating_sub(initramfs.len() as u64) / PAGE * PAGE;
+    if initramfs_start < loaded.kernel_end {
+        let needed = (loaded.kernel_end + initramfs.len() as u64).div_ceil(1 << 20);
+        return Err(Error::Config(format!(
+            "the VM's memory is too small: the kernel and its initramfs alone need {needed} MiB"
+        )));
+    }
+    let module = hvm_modlist_entry {
+        paddr: initramfs_start,
+        size: initramfs.len() as u64,
+        ..Default::default()
+    };
+    let map = memory_map(memory);
+    let start_info = hvm_start_info {
+        magic: START_INFO_MAGIC,
+        version: 1,
+        nr_modules: u32::from(!initramfs.is_empty()),
+        modlist_paddr: layout::MODULE_LIST,
+        cmdline_paddr: layout::COMMAND_LINE,
+        memmap_paddr: layout::MEMORY_MAP,
+        memmap_entries: map.len() as u32,
+        ..Default::default()
+    };
+    let map: Vec<u8> = map.iter().flat_map(ByteValued::as_slice).copied().collect();
+    let pieces = [
+        (initramfs_start, initramfs),
+        (layout::START_INFO, start_info.as_slice()),
+        (layout::MODULE_LIST, module.as_slice()),
+        (layout::MEMORY_MAP, &map),
+        (layout::COMMAND_LINE, command_line.as_bytes()),
+        (layout::MP_POINTER, &mptable::pointer()),
+        (layout::MP_TABLE, &mptable::table(vcpus)),
+    ];
+    for (address, bytes) in pieces.into_iter().filter(|(_, bytes)| !bytes.is_empty()) {
+        memory
+            .write_slice(bytes, GuestAddress(address))
+            .map_err(|error| Error::Kernel(error.to_string()))?;
+    }
+    Ok(entry.0)
+}
+
+fn memory_map(memory: &Memory) -> Vec<hvm_memmap_table_entry> {
+    let ram = |start: u64, end: u64| hvm_memmap_table_entry {
+        addr: start,
+        size: end - start,
+        type_: E820_RAM,
+        reserved: 0,
+    };
+    let regions = memory.iter().map(|region| {
+        let start = region.start_addr().0;
+        ram(start.max(layout::HIGH_RAM), start + region.len())
+    });
+    [ram(0, layout::MP_POINTER)]
+        .into_iter()
+        .chain(regions)
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::allocate;
+
+    #[test]
+    fn ram_beyond_the_device_hole_moves_above_it() {
+        let map = memory_map(&allocate(5 << 30).unwrap());
+        let ranges: Vec<_> = map
+            .iter()
+            .map(|ram| (ram.addr, ram.addr + ram.size))
+            .collect();
+        assert_eq!(
+            ranges,
+            [(0, 0x9_fc00), (1 << 20, 3 << 30), (4 << 30, 6 << 30)]
+        );
+    }
+
+    #[test]
+    fn a_command_line_that_linux_would_cut_short_is_refused() {
+        let line = command_line(2, false, "a=b").unwrap();
+        assert!(line.ends_with("4K@0xd0000000:5 virtio_mmio.device=4K@0xd0001000:6 a=b"));
+        assert!(command_line(2, false, &"x".repeat(2000)).is_err());
+        assert!(command_line(2, false, "a\0b").is_err());
+    }
+
+    #[test]
+    fn a_file_that_is_no_kernel_is_named_as_such() {
+        let memory = allocate(32 << 20).unwrap();
+        let error = load(&memory, &mut File::open("/dev/null").unwrap(), &[], "", 1).unwrap_err();
+        assert!(matches!(error, Error::Kernel(_)), "{error}");
+    }
+}

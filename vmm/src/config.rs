@@ -1,0 +1,68 @@
+//! What a VM is made of.
+
+use std::fs::File;
+use std::net::IpAddr;
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+
+pub const MAX_VCPUS: u8 = 64;
+
+/// In bytes.
+pub const MIN_MEMORY: u64 = 32 << 20;
+
+/// How many network interfaces a VM can have at once. In the guest, slot N is
+/// the platform device `virtio-mmio.N`.
+pub const NIC_SLOTS: u8 = 8;
+
+pub struct Config {
+    /// From [`open_kvm`](crate::open_kvm).
+    pub kvm: File,
+    /// An ELF kernel with a PVH entry point.
+    pub kernel: File,
+    pub initramfs: Vec<u8>,
+    /// Follows the parameters that the VMM sets.
+    pub command_line: String,
+    pub vcpus: u8,
+    /// In bytes. The host gives a page when the guest first touches it.
+    pub memory: u64,
+    pub share: Option<Share>,
+    pub vsock: Vsock,
+    /// Makes the kernel verbose, and gets the first 4 MiB of its log.
+    pub debug_log: Option<File>,
+}
+
+/// A directory served over virtio-fs, with the mounts beneath it.
+pub struct Share {
+    pub tag: String,
+    /// As the process sees it from [`Machine::start`](crate::Machine::start) on.
+    pub root: PathBuf,
+    /// This process's /proc/self/fd. In a jail it should be a detached mount,
+    /// so that its ".." leads nowhere.
+    pub proc_self_fd: File,
+}
+
+/// How the host reaches the guest. The guest can open no connection of its own.
+#[derive(Default)]
+pub struct Vsock {
+    /// Each connection to a socket is joined to the guest port beside it.
+    pub listeners: Vec<(UnixListener, u32)>,
+    /// Holds connections back until the guest has connected to this port.
+    pub ready_port: Option<u32>,
+}
+
+/// A network interface.
+pub struct Nic {
+    /// Set up with `IFF_TAP | IFF_NO_PI | IFF_VNET_HDR`.
+    pub tap: File,
+    pub mac: [u8; 6],
+    pub sources: Sources,
+}
+
+/// Whom the guest may claim to be on a network.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Sources {
+    Any,
+    /// The interface's MAC address, with these IP addresses or the link-local
+    /// one that follows from the MAC address.
+    Only(Vec<IpAddr>),
+}

@@ -1,0 +1,101 @@
+//! A vCPU and the loop that runs it.
+
+mod cpuid;
+mod halt_exits;
+pub mod registers;
+
+use std::io;
+use std::os::fd::AsRawFd;
+
+use kvm_bindings::{CpuId, KVM_INTERNAL_ERROR_EMULATION};
+use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
+
+use self::halt_exits::HaltExits;
+use crate::bus::Bus;
+use crate::error::{During, Error, os_result};
+use crate::exit::{Ending, ExitReason, kick_signal};
+
+const KVM_SET_SIGNAL_MASK: libc::Ioctl = 0x4004_ae8b;
+
+pub struct Vcpu {
+    id: u8,
+    fd: VcpuFd,
+    halt_exits: Option<HaltExits>,
+}
+
+impl Vcpu {
+    /// vCPU 0 starts at `entry`. The others wait for it to wake them.
+    pub fn new(vm: &VmFd, supported: &CpuId, id: u8, count: u8, entry: u64) -> Result<Self, Error> {
+        let fd = vm.create_vcpu(id.into()).during("create a vCPU")?;
+        let cpuid = CpuId::from_entries(&cpuid::for_vcpu(supported.as_slice(), id, count))
+            .map_err(io::Error::other)
+            .during("list CPUID leaves")?;
+        fd.set_cpuid2(&cpuid).during("set a vCPU's CPUID")?;
+        registers::set_msrs(&fd)?;
+        if id == 0 {
+            registers::enter_protected_mode(&fd, entry, 0)?;
+        }
+        accept_kicks(&fd).during("set a vCPU's signal mask")?;
+        let halt_exits = HaltExits::open(&fd);
+        Ok(Self { id, fd, halt_exits })
+    }
+
+    /// Runs the guest until the VM ends.
+    pub fn run(mut self, bus: &Bus, ending: &Ending) {
+        ending.enrol_vcpu();
+        while !ending.has_begun() {
+            if let Err(reason) = self.step(bus) {
+                ending.begin(reason);
+            }
+        }
+    }
+
+    fn step(&mut self, bus: &Bus) -> Result<(), ExitReason> {
+        let id = self.id;
+        let failed = |what: String| Err(ExitReason::Failed(format!("vCPU {id}: {what}")));
+        match self.fd.run() {
+            Ok(VcpuExit::IoIn(halt_exits::PORT, data)) if data.len() == 4 => {
+                let count = self.halt_exits.as_ref().and_then(HaltExits::read);
+                data.copy_from_slice(&count.unwrap_or(halt_exits::UNAVAILABLE).to_le_bytes());
+            }
+            Ok(VcpuExit::IoIn(port, data)) => bus.port_in(port, data),
+            Ok(VcpuExit::IoOut(port, data)) => bus.port_out(port, data)?,
+            Ok(VcpuExit::MmioRead(address, data)) => bus.read(address, data),
+            Ok(VcpuExit::MmioWrite(address, data)) => bus.write(address, data)?,
+            Ok(VcpuExit::Shutdown) => return Err(ExitReason::TripleFault),
+            Ok(VcpuExit::InternalError) => return Err(self.internal_error()),
+            Ok(VcpuExit::FailEntry(reason, _)) => {
+                return failed(format!(
+                    "the processor refused the guest's state ({reason:#x})"
+                ));
+            }
+            Ok(exit) => return failed(format!("unexpected exit from KVM: {exit:?}")),
+            Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {}
+            Err(error) => return failed(format!("KVM cannot run it: {error}")),
+        }
+        Ok(())
+    }
+
+    fn internal_error(&mut self) -> ExitReason {
+        // SAFETY: KVM fills this member of the union for this exit reason.
+        let kind = unsafe { self.fd.get_kvm_run().__bindgen_anon_1.internal.suberror };
+        let place = match self.fd.get_regs() {
+            Ok(regs) => format!("vCPU {} at {:#x}", self.id, regs.rip),
+            Err(_) => format!("vCPU {}", self.id),
+        };
+        match kind {
+            KVM_INTERNAL_ERROR_EMULATION => ExitReason::EmulationFailure(place),
+            _ => ExitReason::Failed(format!("KVM's internal error {kind}, {place}")),
+        }
+    }
+}
+
+/// The thread blocks the kick except while it is in the guest. So a kick is
+/// never delivered and never lost: it stays pending, and ends each KVM_RUN.
+fn accept_kicks(vcpu: &VcpuFd) -> io::Result<()> {
+    let blocked: u64 = !(1 << (kick_signal() - 1));
+    let mask = [8, blocked as u32, (blocked >> 32) as u32];
+    // SAFETY: `mask` is a kvm_signal_mask: a length, and that many bytes.
+    os_result(unsafe { libc::ioctl(vcpu.as_raw_fd(), KVM_SET_SIGNAL_MASK, mask.as_ptr()) })?;
+    Ok(())
+}

@@ -1,0 +1,118 @@
+//! How a VM ends.
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::{Mutex, OnceLock};
+use std::{fmt, io, process};
+
+use vmm_sys_util::eventfd::EventFd;
+
+use crate::thread::{event, lock};
+
+#[derive(Clone, Debug)]
+pub struct Exit {
+    pub reason: ExitReason,
+    /// As from [`Vm::kernel_log`](crate::Vm::kernel_log).
+    pub kernel_log: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum ExitReason {
+    /// The guest rebooted, which is its way to end cleanly.
+    Reset,
+    /// By [`Vm::stop`](crate::Vm::stop).
+    Stopped,
+    Panic,
+    TripleFault,
+    /// Where it happened.
+    EmulationFailure(String),
+    /// The guest broke a device's rules, or KVM or the VMM failed.
+    Failed(String),
+}
+
+impl fmt::Display for ExitReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Reset => write!(f, "the guest reset its VM"),
+            Self::Stopped => write!(f, "the VM was stopped"),
+            Self::Panic => write!(f, "the guest kernel panicked"),
+            Self::TripleFault => write!(f, "the guest crashed with a triple fault"),
+            Self::EmulationFailure(place) => {
+                write!(
+                    f,
+                    "KVM could not emulate an instruction of the guest ({place})"
+                )
+            }
+            Self::Failed(cause) => write!(f, "the VM failed: {cause}"),
+        }
+    }
+}
+
+/// Brings a vCPU out of the guest.
+pub(crate) fn kick_signal() -> i32 {
+    libc::SIGRTMIN()
+}
+
+/// The end has two steps, so that what the guest sent last is passed on before
+/// anyone hears that it has gone.
+pub(crate) struct Ending {
+    reason: OnceLock<ExitReason>,
+    vcpu_threads: Mutex<Vec<libc::pid_t>>,
+    begun: EventFd,
+    completed: EventFd,
+    outcome: OnceLock<ExitReason>,
+}
+
+impl Ending {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            reason: OnceLock::new(),
+            vcpu_threads: Mutex::default(),
+            begun: event()?,
+            completed: event()?,
+            outcome: OnceLock::new(),
+        })
+    }
+
+    /// Has the calling thread kicked when the end begins.
+    pub fn enrol_vcpu(&self) {
+        // SAFETY: gettid has no preconditions.
+        lock(&self.vcpu_threads).push(unsafe { libc::gettid() });
+    }
+
+    /// Tells every thread to stop. The first reason counts.
+    pub fn begin(&self, reason: ExitReason) {
+        if self.reason.set(reason).is_err() {
+            return;
+        }
+        for &thread in lock(&self.vcpu_threads).iter() {
+            // SAFETY: sends a signal within this process, to a thread that blocks it.
+            unsafe { libc::syscall(libc::SYS_tgkill, process::id(), thread, kick_signal()) };
+        }
+        let _ = self.begun.write(1);
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.reason.get().is_some()
+    }
+
+    pub fn begun_event(&self) -> &EventFd {
+        &self.begun
+    }
+
+    /// Announces an end that has begun.
+    pub fn complete(&self) {
+        if let Some(reason) = self.reason.get() {
+            self.outcome.get_or_init(|| reason.clone());
+            let _ = self.completed.write(1);
+        }
+    }
+
+    pub fn wait(&self) -> ExitReason {
+        self.outcome.wait().clone()
+    }
+
+    pub fn completed_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor stays open as long as `self` is borrowed.
+        unsafe { BorrowedFd::borrow_raw(self.completed.as_raw_fd()) }
+    }
+}

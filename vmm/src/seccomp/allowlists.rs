@@ -1,0 +1,138 @@
+//! The allowlists. docs/security.md gives their sizes.
+
+use libc::*;
+
+use super::{Condition, Rule, allow, allow_if, allow_masked};
+
+const KVM_RUN: u64 = 0xae80;
+const KVM_GET_REGS: u64 = 0x8090_ae81;
+
+/// What any thread needs: memory that is never executable, locks, writing to
+/// and closing what it has, and ending.
+pub const COMMON: &[Rule] = &[
+    allow(SYS_brk),
+    allow_masked(SYS_mmap, 2, PROT_EXEC as u32, 0),
+    allow_masked(SYS_mprotect, 2, PROT_EXEC as u32, 0),
+    allow(SYS_mremap),
+    allow(SYS_munmap),
+    allow_if(SYS_madvise, 2, MADV_DONTNEED as u64),
+    allow(SYS_futex),
+    allow(SYS_sched_yield),
+    allow(SYS_clock_gettime),
+    allow(SYS_write),
+    allow(SYS_close),
+    // With debug assertions, the standard library checks a descriptor it closes.
+    allow_if(SYS_fcntl, 1, F_GETFD as u64),
+    allow(SYS_getpid),
+    allow(SYS_gettid),
+    Rule {
+        call: SYS_tgkill,
+        condition: Condition::FirstIsThisProcess,
+    },
+    allow(SYS_rt_sigprocmask),
+    allow(SYS_rt_sigreturn),
+    allow(SYS_restart_syscall),
+    allow(SYS_sigaltstack),
+    allow(SYS_exit),
+    allow(SYS_exit_group),
+];
+
+/// What the methods of [`Vm`](crate::Vm) need, beyond [`COMMON`].
+pub const CONTROL: &[Rule] = &[
+    allow_if(SYS_socketpair, 0, AF_UNIX as u64),
+    allow(SYS_epoll_ctl),
+    allow_if(SYS_ioctl, 1, FIONBIO),
+    allow_if(SYS_ioctl, 1, TUNSETVNETHDRSZ),
+    allow_if(SYS_ioctl, 1, TUNSETOFFLOAD),
+];
+
+const VCPU: &[Rule] = &[
+    allow_if(SYS_ioctl, 1, KVM_RUN),
+    allow_if(SYS_ioctl, 1, KVM_GET_REGS),
+    // The halt port.
+    allow(SYS_pread64),
+];
+
+/// vsock, net, rng and balloon.
+const DEVICES: &[Rule] = &[
+    allow(SYS_epoll_wait),
+    allow(SYS_epoll_ctl),
+    allow(SYS_read),
+    allow(SYS_readv),
+    allow(SYS_writev),
+    allow(SYS_accept4),
+    allow(SYS_shutdown),
+    allow(SYS_getrandom),
+    allow_if(SYS_ioctl, 1, FIONBIO),
+    allow_if(SYS_ioctl, 1, TUNSETOFFLOAD),
+];
+
+const FILES: &[Rule] = &[
+    allow(SYS_epoll_wait),
+    // Finding and opening
+    allow(SYS_openat),
+    allow(SYS_openat2),
+    allow(SYS_statx),
+    allow(SYS_fstatfs),
+    allow(SYS_getdents64),
+    allow(SYS_readlinkat),
+    allow(SYS_dup),
+    allow(SYS_fchdir),
+    // Contents
+    allow(SYS_preadv2),
+    allow(SYS_pwritev2),
+    allow(SYS_lseek),
+    allow(SYS_ftruncate),
+    allow(SYS_fallocate),
+    allow(SYS_copy_file_range),
+    allow(SYS_fsync),
+    allow(SYS_fdatasync),
+    allow(SYS_syncfs),
+    // Names. Never a device node, nor a whiteout, which is one.
+    allow(SYS_mkdirat),
+    allow_masked(SYS_mknodat, 2, S_IFMT, S_IFREG as u64),
+    allow_masked(SYS_mknodat, 2, S_IFMT, S_IFIFO as u64),
+    allow_masked(SYS_mknodat, 2, S_IFMT, S_IFSOCK as u64),
+    allow(SYS_symlinkat),
+    allow(SYS_linkat),
+    allow(SYS_unlinkat),
+    allow_masked(SYS_renameat2, 4, RENAME_WHITEOUT, 0),
+    // Attributes
+    allow(SYS_fchmod),
+    allow(SYS_fchmodat),
+    allow(SYS_fchownat),
+    allow(SYS_utimensat),
+    allow(SYS_getxattr),
+    allow(SYS_fgetxattr),
+    allow(SYS_setxattr),
+    allow(SYS_fsetxattr),
+    allow(SYS_listxattr),
+    allow(SYS_flistxattr),
+    allow(SYS_removexattr),
+    allow(SYS_fremovexattr),
+    // Creating a file as the guest's user
+    allow(SYS_umask),
+    allow(SYS_geteuid),
+    allow(SYS_getegid),
+    allow(SYS_setresuid),
+    allow(SYS_setresgid),
+    allow(SYS_setgroups),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Vcpu,
+    Devices,
+    Files,
+}
+
+impl Kind {
+    pub fn allowlist(self) -> Vec<Rule> {
+        let own = match self {
+            Self::Vcpu => VCPU,
+            Self::Devices => DEVICES,
+            Self::Files => FILES,
+        };
+        [own, COMMON].concat()
+    }
+}

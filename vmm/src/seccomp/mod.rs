@@ -1,0 +1,142 @@
+//! System call allowlists, one for each kind of thread.
+//!
+//! A call that is not listed is not made: the process names it on standard
+//! error and exits with status 159.
+
+mod allowlists;
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::{mem, process, ptr};
+
+use seccompiler::{
+    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
+    SeccompFilter, SeccompRule, TargetArch,
+};
+
+pub(crate) use self::allowlists::Kind;
+pub use self::allowlists::{COMMON, CONTROL};
+use crate::error::{During, Error, os_result};
+
+/// Allows a system call. Several rules for one call are alternatives.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rule {
+    call: i64,
+    condition: Condition,
+}
+
+/// On the low 32 bits of an argument.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Condition {
+    Always,
+    Masked { argument: u8, mask: u32, value: u64 },
+    FirstIsThisProcess,
+}
+
+pub const fn allow(call: i64) -> Rule {
+    let condition = Condition::Always;
+    Rule { call, condition }
+}
+
+/// Allows a call when the low 32 bits of an argument, counted from 0, are `value`.
+pub const fn allow_if(call: i64, argument: u8, value: u64) -> Rule {
+    allow_masked(call, argument, u32::MAX, value)
+}
+
+const fn allow_masked(call: i64, argument: u8, mask: u32, value: u64) -> Rule {
+    let condition = Condition::Masked {
+        argument,
+        mask,
+        value,
+    };
+    Rule { call, condition }
+}
+
+/// Restricts the calling thread, and those it starts, for good.
+pub fn confine(rules: &[Rule]) -> Result<(), Error> {
+    Filter::new(rules)?.install()
+}
+
+pub(crate) struct Filter(BpfProgram);
+
+impl Filter {
+    pub fn new(rules: &[Rule]) -> Result<Self, Error> {
+        prepare_process().during("handle SIGSYS")?;
+        compile(rules)
+            .map(Self)
+            .map_err(io::Error::other)
+            .during("compile a seccomp filter")
+    }
+
+    pub fn install(&self) -> Result<(), Error> {
+        seccompiler::apply_filter(&self.0)
+            .map_err(io::Error::other)
+            .during("install a seccomp filter")
+    }
+}
+
+fn compile(rules: &[Rule]) -> Result<BpfProgram, BackendError> {
+    let mut calls: BTreeMap<i64, Vec<SeccompRule>> = BTreeMap::new();
+    for rule in rules {
+        let alternatives = calls.entry(rule.call).or_default();
+        let (argument, mask, value) = match rule.condition {
+            // No alternatives means no condition.
+            _ if rules.contains(&allow(rule.call)) => continue,
+            Condition::Always => continue,
+            Condition::Masked {
+                argument,
+                mask,
+                value,
+            } => (argument, mask, value),
+            Condition::FirstIsThisProcess => (0, u32::MAX, process::id().into()),
+        };
+        let comparison = SeccompCmpOp::MaskedEq(mask.into());
+        let condition =
+            SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value)?;
+        alternatives.push(SeccompRule::new(vec![condition])?);
+    }
+    SeccompFilter::new(
+        calls,
+        SeccompAction::Trap,
+        SeccompAction::Allow,
+        TargetArch::x86_64,
+    )?
+    .try_into()
+}
+
+fn prepare_process() -> io::Result<()> {
+    // glibc reads /proc and /sys when it adds or trims an arena beyond the first.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: sets a tunable of the allocator, which may be done at any time.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1)
+    };
+    // SAFETY: all zeros is a valid sigaction, and the handler is async-signal-safe.
+    os_result(unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        action.sa_sigaction = report_violation as *const () as usize;
+        action.sa_flags = libc::SA_SIGINFO;
+        libc::sigaction(libc::SIGSYS, &action, ptr::null_mut())
+    })
+    .map(drop)
+}
+
+extern "C" fn report_violation(_: i32, info: *const libc::siginfo_t, _: *const libc::c_void) {
+    const SI_SYSCALL: usize = 6;
+    // SAFETY: the kernel passes a whole siginfo_t, which has this word.
+    let call = unsafe { *info.cast::<i32>().add(SI_SYSCALL) };
+    let mut line = io::Cursor::new([0; 96]);
+    let _ = writeln!(
+        line,
+        "the VM's monitor tried system call {call}, which it may not make"
+    );
+    // SAFETY: writes the filled part of a live buffer, and leaves at once.
+    unsafe {
+        libc::write(
+            libc::STDERR_FILENO,
+            line.get_ref().as_ptr().cast(),
+            line.position() as usize,
+        );
+        libc::_exit(128 + libc::SIGSYS);
+    }
+}

@@ -1,0 +1,70 @@
+//! virtio-balloon, for free page reporting alone: the host takes back the memory
+//! that the guest has freed. The balloon itself is never inflated.
+
+use serde::{Deserialize, Serialize};
+use vm_memory::VolatileSlice;
+
+use super::state::{Saved, State, StateError};
+use super::{Device, Fault, Model, Queues};
+use crate::memory::PAGE;
+
+const FREE_PAGE_REPORTING: u64 = 1 << 5;
+/// After the queues to inflate and deflate.
+const REPORTS: usize = 2;
+
+pub struct Balloon;
+
+#[derive(Serialize, Deserialize)]
+struct BalloonState;
+
+impl State for BalloonState {
+    const KIND: &str = "virtio-balloon";
+    const VERSION: u16 = 1;
+}
+
+impl Device for Balloon {
+    fn model(&self) -> &'static Model {
+        &Model {
+            name: BalloonState::KIND,
+            id: 5,
+            features: FREE_PAGE_REPORTING,
+            queues: 3,
+        }
+    }
+
+    fn process(&mut self, queues: &mut Queues) -> Result<(), Fault> {
+        for queue in 0..=REPORTS {
+            while let Some(chain) = queues.pop(queue)? {
+                if queue == REPORTS {
+                    chain.writable.slices().for_each(discard);
+                }
+                queues.push(queue, chain.head, 0)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn save(&self) -> Result<Saved, StateError> {
+        Saved::of(&BalloonState)
+    }
+
+    fn restore(&mut self, saved: &Saved) -> Result<(), StateError> {
+        saved.open().map(|BalloonState| ())
+    }
+}
+
+/// Frees the whole pages within a range. They read as zeros afterwards.
+fn discard(range: &VolatileSlice) {
+    const PAGE_SIZE: usize = PAGE as usize;
+    let start = range.ptr_guard_mut().as_ptr();
+    let skipped = start.align_offset(PAGE_SIZE);
+    let length = range.len().saturating_sub(skipped) / PAGE_SIZE * PAGE_SIZE;
+    // SAFETY: the pages lie in guest memory, to which no reference exists.
+    unsafe {
+        libc::madvise(
+            start.wrapping_add(skipped).cast(),
+            length,
+            libc::MADV_DONTNEED,
+        )
+    };
+}

@@ -1,0 +1,113 @@
+//! One direction of a descriptor chain, as a run of bytes in guest memory.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+
+use vm_memory::VolatileSlice;
+
+use super::Fault;
+use crate::error::os_result;
+
+/// Reading and writing use bytes up from the front. The guest can change them
+/// at any moment, so copy out whatever is to be checked.
+#[derive(Default)]
+pub struct Buffers<'a> {
+    slices: VecDeque<VolatileSlice<'a>>,
+    len: usize,
+}
+
+impl<'a> Buffers<'a> {
+    pub fn append(&mut self, slice: VolatileSlice<'a>) {
+        self.len += slice.len();
+        self.slices.push_back(slice);
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn slices(&self) -> impl Iterator<Item = &VolatileSlice<'a>> {
+        self.slices.iter()
+    }
+
+    /// The next piece of at most `limit` bytes.
+    fn take(&mut self, limit: usize) -> Option<VolatileSlice<'a>> {
+        let front = self.slices.front_mut().filter(|_| limit > 0)?;
+        let piece = match front.split_at(limit) {
+            Ok((piece, rest)) if !rest.is_empty() => {
+                *front = rest;
+                piece
+            }
+            _ => self.slices.pop_front()?,
+        };
+        self.len -= piece.len();
+        Some(piece)
+    }
+
+    /// Takes the first `count` bytes, to be used on their own.
+    pub fn split_front(&mut self, count: usize) -> Result<Self, Fault> {
+        let mut front = Self::default();
+        while front.len < count {
+            front.append(self.take(count - front.len).ok_or(Fault::Short)?);
+        }
+        Ok(front)
+    }
+
+    /// Returns how many bytes there were.
+    pub fn read(&mut self, bytes: &mut [u8]) -> usize {
+        let mut done = 0;
+        while let Some(piece) = self.take(bytes.len() - done) {
+            done += piece.copy_to(&mut bytes[done..]);
+        }
+        done
+    }
+
+    /// Returns how many bytes fitted.
+    pub fn write(&mut self, bytes: &[u8]) -> usize {
+        let mut done = 0;
+        while let Some(piece) = self.take(bytes.len() - done) {
+            piece.copy_from(&bytes[done..]);
+            done += piece.len();
+        }
+        done
+    }
+
+    /// One readv(2) of at most `limit` bytes.
+    pub fn read_from(&mut self, source: impl AsFd, limit: usize) -> io::Result<usize> {
+        let fd = source.as_fd().as_raw_fd();
+        // SAFETY: the vectors lie in guest memory, to which no reference exists.
+        self.transfer(limit, |vectors, count| unsafe {
+            libc::readv(fd, vectors, count)
+        })
+    }
+
+    /// One writev(2) of at most `limit` bytes.
+    pub fn write_to(&mut self, sink: impl AsFd, limit: usize) -> io::Result<usize> {
+        let fd = sink.as_fd().as_raw_fd();
+        // SAFETY: the vectors lie in guest memory, which is mapped for 'a.
+        self.transfer(limit, |vectors, count| unsafe {
+            libc::writev(fd, vectors, count)
+        })
+    }
+
+    fn transfer(
+        &mut self,
+        mut limit: usize,
+        call: impl FnOnce(*const libc::iovec, i32) -> isize,
+    ) -> io::Result<usize> {
+        let vector = |slice: &VolatileSlice| {
+            let iov_len = slice.len().min(limit);
+            limit -= iov_len;
+            let iov_base = slice.ptr_guard_mut().as_ptr().cast();
+            libc::iovec { iov_base, iov_len }
+        };
+        let vectors: Vec<_> = self.slices.iter().map(vector).collect();
+        let done = os_result(call(vectors.as_ptr(), vectors.len() as i32))? as usize;
+        let mut left = done;
+        while let Some(piece) = self.take(left) {
+            left -= piece.len();
+        }
+        Ok(done)
+    }
+}

@@ -1,0 +1,377 @@
+//! The files that the guest knows of.
+//!
+//! virtiofsd keeps a descriptor for each, and a guest remembers as many as fit
+//! its memory. So the guest gets numbers of ours. Only the nodes used lately are
+//! live in virtiofsd; any other is found again by its parent and name.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, CString};
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use virtiofsd::filesystem::{Entry, FileSystem, ROOT_ID};
+use virtiofsd::fuse::Attr;
+use virtiofsd::passthrough::PassthroughFs;
+
+use super::freshness::Freshness;
+use super::{errno, nobody};
+
+/// Renames on the host can tie parents into a ring, so walks must be bounded.
+const MAX_DEPTH: usize = 1 << 16;
+
+pub struct Nodes {
+    backend: Arc<PassthroughFs>,
+    nodes: BTreeMap<u64, Box<Node>>,
+    next_id: u64,
+    max_nodes: usize,
+    /// By virtiofsd's number, on which we hold one reference.
+    live: BTreeMap<u64, u64>,
+    max_live: usize,
+    /// Live nodes that are not open, by the time of their last use.
+    idle: BTreeMap<u64, u64>,
+    clock: u64,
+    /// By parent and hash of the name.
+    named: BTreeMap<(u64, u64), u64>,
+    hasher: RandomState,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Node {
+    /// Parent and name. None once the file has lost the name we knew it by.
+    place: Option<(u64, CString)>,
+    /// How often the guest has been given it, less what it has forgotten.
+    lookups: u64,
+    host_inode: u64,
+    /// As the guest was last told.
+    pub mode: u32,
+    #[serde(skip)]
+    children: u32,
+    #[serde(skip)]
+    opens: u32,
+    /// virtiofsd's number for it, or 0.
+    #[serde(skip)]
+    inner: u64,
+    #[serde(skip)]
+    last_use: u64,
+    #[serde(skip)]
+    pub freshness: Freshness,
+}
+
+impl Node {
+    fn is(&self, attr: &Attr) -> bool {
+        self.host_inode == attr.ino && (self.mode ^ attr.mode) & libc::S_IFMT == 0
+    }
+
+    /// Notes attributes on their way to the guest.
+    pub fn tell(&mut self, attr: &Attr) {
+        (self.host_inode, self.mode) = (attr.ino, attr.mode);
+        self.freshness.tell(attr);
+    }
+}
+
+impl Nodes {
+    pub fn new(backend: Arc<PassthroughFs>, max_nodes: usize, max_live: usize) -> Self {
+        Self {
+            backend,
+            nodes: BTreeMap::new(),
+            next_id: ROOT_ID + 1,
+            max_nodes,
+            live: BTreeMap::new(),
+            max_live,
+            idle: BTreeMap::new(),
+            clock: 0,
+            named: BTreeMap::new(),
+            hasher: RandomState::new(),
+        }
+    }
+
+    /// Leaves only the root, as the backend does when it is initialised.
+    pub fn clear(&mut self) {
+        *self = Self::new(self.backend.clone(), self.max_nodes, self.max_live);
+        // Open for ever, so that it is neither evicted nor forgotten.
+        let root = Node {
+            inner: ROOT_ID,
+            opens: 1,
+            mode: libc::S_IFDIR,
+            ..Node::default()
+        };
+        self.nodes.insert(ROOT_ID, Box::new(root));
+        self.live.insert(ROOT_ID, ROOT_ID);
+    }
+
+    pub fn get(&mut self, id: u64) -> io::Result<&mut Node> {
+        self.nodes.get_mut(&id).map(Box::as_mut).ok_or_else(stale)
+    }
+
+    /// virtiofsd's number for a node. It holds until the next [`trim`](Self::trim).
+    pub fn resolve(&mut self, id: u64) -> io::Result<u64> {
+        let (mut path, mut at) = (Vec::new(), id);
+        while self.get(at)?.inner == 0 {
+            path.push(at);
+            at = self
+                .get(at)?
+                .place
+                .as_ref()
+                .filter(|_| path.len() < MAX_DEPTH)
+                .ok_or_else(stale)?
+                .0;
+        }
+        self.touch(at);
+        let anchor = at;
+        while let Some(child) = path.pop() {
+            let revived = self.revive(at, child);
+            // However deep the path, it costs two descriptors.
+            if at != anchor && !path.is_empty() {
+                self.evict(at);
+            }
+            revived?;
+            at = child;
+        }
+        Ok(self.get(id)?.inner)
+    }
+
+    fn revive(&mut self, parent: u64, id: u64) -> io::Result<()> {
+        let directory = self.get(parent)?.inner;
+        let (_, name) = self
+            .nodes
+            .get(&id)
+            .and_then(|node| node.place.as_ref())
+            .ok_or_else(stale)?;
+        let entry = self
+            .backend
+            .lookup(nobody(), directory, name)
+            .map_err(|error| {
+                if error.kind() == io::ErrorKind::NotFound {
+                    stale()
+                } else {
+                    error
+                }
+            })?;
+        // It may be live under the number of another of its hard links. The guest
+        // then looks the name up again, and gets that one.
+        if !self.get(id)?.is(&entry.attr) || self.live.contains_key(&entry.inode) {
+            self.backend.forget(nobody(), entry.inode, 1);
+            return Err(stale());
+        }
+        self.make_live(id, entry.inode)
+    }
+
+    fn make_live(&mut self, id: u64, inner: u64) -> io::Result<()> {
+        self.get(id)?.inner = inner;
+        self.live.insert(inner, id);
+        self.touch(id);
+        Ok(())
+    }
+
+    fn touch(&mut self, id: u64) {
+        if let Some(node) = self.nodes.get_mut(&id) {
+            self.idle.remove(&node.last_use);
+            self.clock += 1;
+            node.last_use = self.clock;
+            if node.opens == 0 && node.inner != 0 {
+                self.idle.insert(self.clock, id);
+            }
+        }
+    }
+
+    fn evict(&mut self, id: u64) {
+        if let Some(node) = self.nodes.get_mut(&id).filter(|node| node.inner != 0) {
+            self.idle.remove(&node.last_use);
+            self.live.remove(&node.inner);
+            self.backend.forget(nobody(), node.inner, 1);
+            node.inner = 0;
+        }
+    }
+
+    /// Gives up the descriptors that have gone unused longest.
+    pub fn trim(&mut self) {
+        while self.idle.len() > self.max_live
+            && let Some((_, id)) = self.idle.pop_first()
+        {
+            self.evict(id);
+        }
+    }
+
+    /// Turns the backend's entry for a name into one for the guest.
+    pub fn enter(&mut self, parent: u64, name: &CStr, mut entry: Entry) -> io::Result<Entry> {
+        let id = if let Some(&id) = self.live.get(&entry.inode) {
+            self.backend.forget(nobody(), entry.inode, 1);
+            self.touch(id);
+            id
+        } else {
+            let evicted = |id: &u64| {
+                self.nodes
+                    .get(id)
+                    .is_some_and(|node| node.inner == 0 && node.is(&entry.attr))
+            };
+            let id = match self.named(parent, name).filter(evicted) {
+                Some(id) => id,
+                None if self.nodes.len() >= self.max_nodes => {
+                    self.backend.forget(nobody(), entry.inode, 1);
+                    return Err(errno(libc::ENFILE));
+                }
+                None => {
+                    self.next_id += 1;
+                    self.nodes.insert(self.next_id, Box::default());
+                    self.next_id
+                }
+            };
+            self.make_live(id, entry.inode)?;
+            id
+        };
+        let node = self.get(id)?;
+        node.lookups = node.lookups.saturating_add(1);
+        node.tell(&entry.attr);
+        self.place(id, parent, name);
+        entry.inode = id;
+        Ok(entry)
+    }
+
+    fn named(&self, parent: u64, name: &CStr) -> Option<u64> {
+        self.named
+            .get(&(parent, self.hasher.hash_one(name)))
+            .copied()
+    }
+
+    fn place(&mut self, id: u64, parent: u64, name: &CStr) {
+        if self.named(parent, name) == Some(id) {
+            return;
+        }
+        let Ok(directory) = self.get(parent) else {
+            return;
+        };
+        directory.children += 1;
+        self.unlink(parent, name);
+        let old = self
+            .get(id)
+            .ok()
+            .and_then(|node| node.place.replace((parent, name.into())));
+        self.named.insert((parent, self.hasher.hash_one(name)), id);
+        if let Some(old_parent) = self.vacate(old) {
+            self.collect(old_parent);
+        }
+    }
+
+    /// Returns the parent, which may now be unused.
+    fn vacate(&mut self, place: Option<(u64, CString)>) -> Option<u64> {
+        let (parent, name) = place?;
+        self.named
+            .remove(&(parent, self.hasher.hash_one(name.as_c_str())));
+        self.get(parent).ok()?.children -= 1;
+        Some(parent)
+    }
+
+    fn unplace(&mut self, id: u64) -> Option<u64> {
+        let place = self.get(id).ok()?.place.take();
+        self.vacate(place)
+    }
+
+    /// Notes that a name has gone.
+    pub fn unlink(&mut self, parent: u64, name: &CStr) {
+        if let Some(parent) = self.named(parent, name).and_then(|id| self.unplace(id)) {
+            self.collect(parent);
+        }
+    }
+
+    pub fn rename(&mut self, from: (u64, &CStr), to: (u64, &CStr), exchange: bool) {
+        let (moved, replaced) = (self.named(from.0, from.1), self.named(to.0, to.1));
+        match moved {
+            Some(id) => self.place(id, to.0, to.1),
+            None => self.unlink(to.0, to.1),
+        }
+        if let Some(id) = replaced.filter(|id| exchange && self.nodes.contains_key(id)) {
+            self.place(id, from.0, from.1);
+        }
+    }
+
+    /// The attributes of a live node, or `None` if its name on the host has just
+    /// been found to lead elsewhere.
+    pub fn verify(&mut self, id: u64) -> io::Result<Option<Attr>> {
+        let node = self.get(id)?;
+        let (inner, place) = (node.inner, node.place.clone());
+        let Some((Ok(directory), name)) = place.map(|(parent, name)| (self.resolve(parent), name))
+        else {
+            return Ok(Some(self.backend.getattr(nobody(), inner, None)?.0));
+        };
+        if let Ok(entry) = self.backend.lookup(nobody(), directory, &name) {
+            self.backend.forget(nobody(), entry.inode, 1);
+            if entry.inode == inner {
+                return Ok(Some(entry.attr));
+            }
+        }
+        if let Some(parent) = self.unplace(id) {
+            self.collect(parent);
+        }
+        Ok(None)
+    }
+
+    /// Keeps a live node so until [`unpin`](Self::unpin).
+    pub fn pin(&mut self, id: u64) {
+        if let Ok(node) = self.get(id) {
+            node.opens += 1;
+            self.touch(id);
+        }
+    }
+
+    pub fn unpin(&mut self, id: u64) {
+        if let Ok(node) = self.get(id) {
+            node.opens -= 1;
+            self.touch(id);
+            self.collect(id);
+        }
+    }
+
+    pub fn forget(&mut self, id: u64, count: u64) {
+        if let Ok(node) = self.get(id) {
+            node.lookups = node.lookups.saturating_sub(count);
+            self.collect(id);
+        }
+    }
+
+    /// Drops a node that nothing refers to, and then its parent if that is so too.
+    fn collect(&mut self, mut id: u64) {
+        while self
+            .get(id)
+            .is_ok_and(|node| (node.lookups, node.children, node.opens) == (0, 0, 0))
+        {
+            self.evict(id);
+            let parent = self.unplace(id);
+            self.nodes.remove(&id);
+            id = parent.unwrap_or(ROOT_ID);
+        }
+    }
+
+    /// The last number given out, and every node but the root.
+    pub fn save(&self) -> (u64, Vec<(u64, Node)>) {
+        let nodes = self
+            .nodes
+            .range(ROOT_ID + 1..)
+            .map(|(&id, node)| (id, Node::clone(node)));
+        (self.next_id, nodes.collect())
+    }
+
+    /// Each node comes back evicted, to be found by name when it is next used.
+    pub fn restore(&mut self, (next_id, nodes): (u64, Vec<(u64, Node)>)) -> Option<()> {
+        self.clear();
+        self.next_id = Some(next_id).filter(|&id| (ROOT_ID..u64::MAX / 2).contains(&id))?;
+        let mut places = Vec::new();
+        for (id, mut node) in nodes {
+            places.extend(node.place.take().map(|place| (id, place)));
+            let fits = id <= next_id && self.nodes.len() < self.max_nodes;
+            (fits && !self.nodes.contains_key(&id))
+                .then(|| self.nodes.insert(id, Box::new(node)))?;
+        }
+        for (id, (parent, name)) in places {
+            let is_free = self.named(parent, &name).is_none() && super::component(&name).is_ok();
+            is_free.then(|| self.place(id, parent, &name))?;
+        }
+        Some(())
+    }
+}
+
+/// On this error the guest's kernel walks the path again.
+pub fn stale() -> io::Error {
+    errno(libc::ESTALE)
+}

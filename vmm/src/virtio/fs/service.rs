@@ -1,0 +1,164 @@
+//! Answers one FUSE request, on whichever thread it is given to.
+
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+
+use vhost_user_backend::bitmap::BitmapMmapRegion;
+use virtio_queue::desc::split::Descriptor;
+use virtio_queue::{DescriptorChain, Queue, QueueT};
+use virtiofsd::descriptor_utils::{Reader, Writer};
+use virtiofsd::filesystem::{FileSystem, FsOptions};
+use virtiofsd::fuse::{
+    BatchForgetIn, ForgetIn, ForgetOne, InHeader, KERNEL_MINOR_VERSION, KERNEL_VERSION, Opcode,
+    OutHeader,
+};
+use virtiofsd::server::Server;
+use vm_memory::mmap::MmapRegionBuilder;
+use vm_memory::{
+    ByteValued, Bytes, GuestAddress, GuestMemory, GuestMemoryMmap, GuestMemoryRegion,
+    GuestRegionMmap,
+};
+
+use super::guard::Guard;
+use super::nobody;
+use crate::memory::Memory;
+use crate::virtio::Fault;
+
+pub struct Service {
+    pub guard: Guard,
+    server: Server<Guard>,
+    /// The guest's memory, as the type that virtiofsd takes.
+    view: GuestMemoryMmap<BitmapMmapRegion>,
+    /// Keeps `view` mapped.
+    _memory: Memory,
+}
+
+impl Service {
+    pub fn new(guard: Guard, memory: &Memory) -> io::Result<Arc<Self>> {
+        let alias = |region: &GuestRegionMmap| {
+            let builder =
+                MmapRegionBuilder::new_with_bitmap(region.size(), BitmapMmapRegion::default());
+            // SAFETY: the pointer and size are those of a mapping that outlives the alias.
+            let alias = unsafe { builder.with_raw_mmap_pointer(region.as_ptr()) }.build();
+            GuestRegionMmap::new(alias.map_err(io::Error::other)?, region.start_addr())
+                .ok_or_else(|| io::Error::other("a memory region wraps around"))
+        };
+        let regions = memory.iter().map(alias).collect::<Result<_, _>>()?;
+        Ok(Arc::new(Self {
+            server: Server::new(guard.clone()),
+            guard,
+            view: GuestMemoryMmap::from_regions(regions).map_err(io::Error::other)?,
+            _memory: memory.clone(),
+        }))
+    }
+
+    /// Returns the length of the reply. The descriptors are read afresh here, so
+    /// nothing that was learnt of them before may be relied on.
+    pub fn answer(&self, chain: DescriptorChain<Memory>) -> Result<usize, Fault> {
+        let mut request = Reader::new(&self.view, chain.clone()).map_err(|_| Fault::Address)?;
+        let mut reply = Writer::new(&self.view, chain).map_err(|_| Fault::Address)?;
+        // virtiofsd panics on some requests that leave no room for a reply.
+        if reply.available_bytes() < size_of::<OutHeader>() {
+            return self.forget(request).map(|()| 0).map_err(|_| Fault::Short);
+        }
+        if let Ok(len) = self
+            .server
+            .handle_message::<()>(request.clone(), reply.clone(), None)
+        {
+            return Ok(len);
+        }
+        let header = OutHeader {
+            len: size_of::<OutHeader>() as u32,
+            error: -libc::EINVAL,
+            unique: request
+                .read_obj::<InHeader>()
+                .map_err(|_| Fault::Short)?
+                .unique,
+        };
+        reply.write(header.as_slice()).map_err(|_| Fault::Short)
+    }
+
+    /// Does what the guest's FUSE_INIT did. The server keeps the options that
+    /// say how to parse requests, and takes them only from such a message.
+    pub fn mount(&self, capable: FsOptions) -> io::Result<()> {
+        const RING: u64 = 0x100;
+        const REQUEST: u64 = 0x200;
+        const REPLY: u64 = 0x400;
+        const ROOM: u32 = 0x200;
+        let (next, write) = (1, 2);
+        let header = InHeader {
+            opcode: Opcode::Init as u32,
+            ..InHeader::default()
+        };
+        let init = [
+            KERNEL_VERSION,
+            KERNEL_MINOR_VERSION,
+            0,
+            capable.bits() as u32,
+            (capable.bits() >> 32) as u32,
+        ];
+        let descriptors = [
+            Descriptor::new(REQUEST, ROOM, next, 1),
+            Descriptor::new(REPLY, ROOM, write, 0),
+        ];
+        let scratch = GuestMemoryMmap::<BitmapMmapRegion>::from_ranges(&[(GuestAddress(0), 4096)])
+            .map_err(io::Error::other)?;
+        let pieces = [
+            (
+                0,
+                [descriptors[0].as_slice(), descriptors[1].as_slice()].concat(),
+            ),
+            (RING, vec![0, 0, 1, 0]),
+            (
+                REQUEST,
+                [header.as_slice(), init.map(u32::to_le_bytes).as_flattened()].concat(),
+            ),
+        ];
+        for (address, bytes) in pieces {
+            scratch
+                .write_slice(&bytes, GuestAddress(address))
+                .map_err(io::Error::other)?;
+        }
+        let mut queue = Queue::new(2).map_err(io::Error::other)?;
+        queue.set_avail_ring_address(Some(RING as u32), None);
+        queue.set_ready(true);
+        let chain = queue
+            .pop_descriptor_chain(&scratch)
+            .ok_or(io::ErrorKind::InvalidData)?;
+        let request = Reader::new(&scratch, chain.clone()).map_err(io::Error::other)?;
+        let reply = Writer::new(&scratch, chain).map_err(io::Error::other)?;
+        self.server
+            .handle_message::<()>(request, reply, None)
+            .map_err(io::Error::other)?;
+        match scratch
+            .read_obj::<OutHeader>(GuestAddress(REPLY))
+            .map_err(io::Error::other)?
+            .error
+        {
+            0 => Ok(()),
+            error => Err(io::Error::from_raw_os_error(-error)),
+        }
+    }
+
+    /// Handles the requests that get no reply.
+    fn forget(&self, mut request: Reader) -> io::Result<()> {
+        let header: InHeader = request.read_obj()?;
+        match Opcode::try_from(header.opcode) {
+            Ok(Opcode::Forget) => {
+                let count = request.read_obj::<ForgetIn>()?.nlookup;
+                self.guard.forget(nobody(), header.nodeid, count);
+            }
+            Ok(Opcode::BatchForget) => {
+                let count = request.read_obj::<BatchForgetIn>()?.count;
+                for _ in 0..count.min(u16::MAX.into()) {
+                    let mut one = ForgetOne::default();
+                    request.read_exact(one.as_mut_slice())?;
+                    self.guard.forget(nobody(), one.nodeid, one.nlookup);
+                }
+            }
+            Ok(Opcode::Interrupt) => {}
+            _ => return Err(io::ErrorKind::InvalidInput.into()),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,370 @@
+//! The virtio-mmio transport, version 2.
+
+use std::any::Any;
+use std::sync::Mutex;
+use std::{io, mem};
+
+use serde::{Deserialize, Serialize};
+use virtio_queue::{Queue, QueueState, QueueT};
+use vmm_sys_util::epoll::EventSet;
+use vmm_sys_util::eventfd::EventFd;
+
+use super::queue::{QUEUE_SIZE, Queues, Ring};
+use super::state::{Saved, State, StateError};
+use super::{Device, Fault};
+use crate::exit::ExitReason;
+use crate::memory::Memory;
+use crate::thread::{event, lock};
+
+pub const MAGIC: u64 = 0x00;
+pub const VERSION: u64 = 0x04;
+pub const DEVICE_ID: u64 = 0x08;
+pub const DEVICE_FEATURES: u64 = 0x10;
+pub const DEVICE_FEATURES_SELECT: u64 = 0x14;
+pub const DRIVER_FEATURES: u64 = 0x20;
+pub const DRIVER_FEATURES_SELECT: u64 = 0x24;
+pub const QUEUE_SELECT: u64 = 0x30;
+pub const QUEUE_SIZE_MAX: u64 = 0x34;
+pub const QUEUE_SIZE_CHOSEN: u64 = 0x38;
+pub const QUEUE_READY: u64 = 0x44;
+pub const QUEUE_NOTIFY: u64 = 0x50;
+pub const INTERRUPT_STATUS: u64 = 0x60;
+pub const INTERRUPT_ACK: u64 = 0x64;
+pub const STATUS: u64 = 0x70;
+/// The descriptor table and the two rings, 16 bytes apart, each in two halves.
+pub const QUEUE_ADDRESSES: u64 = 0x80;
+pub const SHARED_MEMORY_LENGTH: [u64; 2] = [0xb0, 0xb4];
+pub const CONFIG: u64 = 0x100;
+
+pub const DRIVER_OK: u32 = 4;
+pub const FEATURES_OK: u32 = 8;
+const USED_BUFFER: u32 = 1;
+
+const INDIRECT_DESCRIPTORS: u64 = 1 << 28;
+pub const EVENT_INDEX: u64 = 1 << 29;
+pub const VERSION_1: u64 = 1 << 32;
+
+/// A device with its registers.
+pub struct Transport {
+    memory: Memory,
+    kick: EventFd,
+    interrupt: EventFd,
+    inner: Mutex<Inner>,
+}
+
+struct Inner {
+    device: Box<dyn Device>,
+    registers: Registers,
+    /// Empty unless the driver is running. Later writes to the queue registers
+    /// do not reach these.
+    rings: Vec<Option<Ring>>,
+    /// The driver has reset the device. That is left to the device's own thread,
+    /// whose system calls a vCPU may not make.
+    reset_due: bool,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Registers {
+    status: u32,
+    device_features_select: u32,
+    driver_features_select: u32,
+    features: u64,
+    queue_select: u32,
+    queues: Vec<QueueRegisters>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct QueueRegisters {
+    size: u32,
+    ready: bool,
+    addresses: [u64; 3],
+}
+
+#[derive(Serialize, Deserialize)]
+struct TransportState {
+    registers: Registers,
+    /// The next available and used indices of each queue.
+    positions: Vec<(u16, u16)>,
+    device: Saved,
+}
+
+impl State for TransportState {
+    const KIND: &str = "virtio-mmio";
+    const VERSION: u16 = 1;
+}
+
+impl Transport {
+    pub fn new(device: Box<dyn Device>, memory: &Memory) -> io::Result<Self> {
+        Ok(Self {
+            memory: memory.clone(),
+            kick: event()?,
+            interrupt: event()?,
+            inner: Mutex::new(Inner {
+                registers: Registers::new(&*device),
+                device,
+                rings: Vec::new(),
+                reset_due: false,
+            }),
+        })
+    }
+
+    /// Has the device's thread call [`process`](Self::process).
+    pub fn kick_event(&self) -> &EventFd {
+        &self.kick
+    }
+
+    pub fn interrupt_event(&self) -> &EventFd {
+        &self.interrupt
+    }
+
+    fn kick(&self) {
+        let _ = self.kick.write(1);
+    }
+
+    /// Changes the device, which must be a `D`, from the host's side.
+    pub fn with<D: Device, T>(&self, change: impl FnOnce(&mut D) -> T) -> T {
+        let mut inner = lock(&self.inner);
+        let device: &mut dyn Any = &mut *inner.device;
+        let result = change(device.downcast_mut().expect("devices have fixed places"));
+        self.kick();
+        result
+    }
+
+    pub fn read(&self, offset: u64, data: &mut [u8]) {
+        data.fill(0);
+        if offset >= CONFIG {
+            let config = lock(&self.inner).device.config();
+            let bytes = config.iter().skip((offset - CONFIG) as usize);
+            data.iter_mut()
+                .zip(bytes)
+                .for_each(|(to, from)| *to = *from);
+        } else if data.len() == 4 {
+            let value = match offset {
+                // The only cause we have. A constant spares the interrupt handler
+                // the lock, and the VMM the acknowledgement.
+                INTERRUPT_STATUS => USED_BUFFER,
+                _ => lock(&self.inner).read(offset),
+            };
+            data.copy_from_slice(&value.to_le_bytes());
+        }
+    }
+
+    pub fn write(&self, offset: u64, data: &[u8]) -> Result<(), ExitReason> {
+        let Ok(value) = data.try_into().map(u32::from_le_bytes) else {
+            return Ok(());
+        };
+        let mut inner = lock(&self.inner);
+        match offset {
+            QUEUE_NOTIFY => self.kick(),
+            STATUS => {
+                inner
+                    .set_status(value, &self.memory)
+                    .map_err(|fault| inner.blame(fault))?;
+                if value == 0 || value & DRIVER_OK != 0 {
+                    self.kick();
+                }
+            }
+            _ => inner.registers.write(offset, value),
+        }
+        Ok(())
+    }
+
+    pub fn ready(&self, tag: u32, events: EventSet) {
+        lock(&self.inner).device.ready(tag, events);
+    }
+
+    /// Gives the device one pass over its queues.
+    pub fn process(&self) -> Result<(), ExitReason> {
+        let inner = &mut *lock(&self.inner);
+        inner.finish_reset();
+        if inner.rings.is_empty() {
+            return Ok(());
+        }
+        let features = inner.registers.features;
+        let mut queues = Queues::new(&self.memory, &mut inner.rings, &self.interrupt, features);
+        let outcome = inner
+            .device
+            .process(&mut queues)
+            .and_then(|()| queues.announce());
+        if queues.is_unfinished() {
+            self.kick();
+        }
+        outcome.map_err(|fault| inner.blame(fault))
+    }
+
+    pub fn close(&self) {
+        lock(&self.inner).device.close();
+    }
+}
+
+#[allow(dead_code, reason = "nothing saves a whole VM yet")]
+impl Transport {
+    /// The vCPUs must be stopped.
+    pub fn save(&self) -> Result<Saved, StateError> {
+        let mut inner = lock(&self.inner);
+        inner.finish_reset();
+        let position = |ring: &Ring| (ring.queue.next_avail(), ring.queue.next_used());
+        Saved::of(&TransportState {
+            registers: inner.registers.clone(),
+            positions: inner
+                .rings
+                .iter()
+                .map(|ring| ring.as_ref().map_or((0, 0), position))
+                .collect(),
+            device: inner.device.save()?,
+        })
+    }
+
+    pub fn restore(&self, saved: &Saved) -> Result<(), StateError> {
+        let damaged = || StateError::Damaged(TransportState::KIND);
+        let state: TransportState = saved.open()?;
+        let mut inner = lock(&self.inner);
+        if state.registers.queues.len() != inner.device.model().queues {
+            return Err(damaged());
+        }
+        let rings = state
+            .registers
+            .rings(&self.memory, &state.positions)
+            .map_err(|_| damaged())?;
+        inner.device.restore(&state.device)?;
+        (inner.registers, inner.rings, inner.reset_due) = (state.registers, rings, false);
+        // Either may have been on its way when the state was saved.
+        self.kick();
+        let _ = self.interrupt.write(1);
+        Ok(())
+    }
+}
+
+impl Inner {
+    fn offered(&self) -> u64 {
+        self.device.model().features | VERSION_1 | EVENT_INDEX | INDIRECT_DESCRIPTORS
+    }
+
+    fn read(&self, offset: u64) -> u32 {
+        let registers = &self.registers;
+        let queue = registers.queues.get(registers.queue_select as usize);
+        match offset {
+            MAGIC => u32::from_le_bytes(*b"virt"),
+            VERSION => 2,
+            DEVICE_ID if self.device.is_present() => self.device.model().id,
+            DEVICE_FEATURES if registers.device_features_select < 2 => {
+                (self.offered() >> (32 * registers.device_features_select)) as u32
+            }
+            QUEUE_SIZE_MAX if queue.is_some() => QUEUE_SIZE.into(),
+            QUEUE_READY => queue.is_some_and(|queue| queue.ready).into(),
+            STATUS => registers.status,
+            // There is no such region.
+            _ if SHARED_MEMORY_LENGTH.contains(&offset) => u32::MAX,
+            _ => 0,
+        }
+    }
+
+    fn set_status(&mut self, mut status: u32, memory: &Memory) -> Result<(), Fault> {
+        if status == 0 {
+            self.registers = Registers::new(&*self.device);
+            self.reset_due |= !mem::take(&mut self.rings).is_empty();
+            return Ok(());
+        }
+        let features = self.registers.features;
+        if features & VERSION_1 == 0 || features & !self.offered() != 0 {
+            status &= !FEATURES_OK;
+        }
+        let was_running = self.registers.is_running();
+        self.registers.status |= status;
+        if !was_running {
+            self.rings = self.registers.rings(memory, &[])?;
+        }
+        Ok(())
+    }
+
+    fn finish_reset(&mut self) {
+        if mem::take(&mut self.reset_due) {
+            self.device.reset();
+        }
+    }
+
+    fn blame(&self, fault: Fault) -> ExitReason {
+        ExitReason::Failed(format!(
+            "the guest gave {} {fault}",
+            self.device.model().name
+        ))
+    }
+}
+
+impl Registers {
+    fn new(device: &dyn Device) -> Self {
+        let queues = vec![QueueRegisters::default(); device.model().queues];
+        Self {
+            queues,
+            ..Self::default()
+        }
+    }
+
+    fn is_running(&self) -> bool {
+        self.status & (FEATURES_OK | DRIVER_OK) == FEATURES_OK | DRIVER_OK
+    }
+
+    fn write(&mut self, offset: u64, value: u32) {
+        let running = self.is_running();
+        let queue = self
+            .queues
+            .get_mut(self.queue_select as usize)
+            .filter(|_| !running);
+        match (offset, queue) {
+            (DEVICE_FEATURES_SELECT, _) => self.device_features_select = value,
+            (DRIVER_FEATURES_SELECT, _) => self.driver_features_select = value,
+            (DRIVER_FEATURES, _) if self.status & FEATURES_OK == 0 => {
+                set_half(
+                    &mut self.features,
+                    self.driver_features_select.into(),
+                    value,
+                );
+            }
+            (QUEUE_SELECT, _) => self.queue_select = value,
+            (QUEUE_SIZE_CHOSEN, Some(queue)) => queue.size = value,
+            (QUEUE_READY, Some(queue)) => queue.ready = value == 1,
+            (QUEUE_ADDRESSES.., Some(queue)) if offset.is_multiple_of(4) => {
+                let offset = offset - QUEUE_ADDRESSES;
+                if let Some(address) = queue.addresses.get_mut(offset as usize / 16) {
+                    set_half(address, offset % 16 / 4, value);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn rings(&self, memory: &Memory, positions: &[(u16, u16)]) -> Result<Vec<Option<Ring>>, Fault> {
+        let ring = |(index, registers): (usize, &QueueRegisters)| {
+            if !registers.ready {
+                return Ok(None);
+            }
+            let (next_avail, next_used) = positions.get(index).copied().unwrap_or_default();
+            let [desc_table, avail_ring, used_ring] = registers.addresses;
+            let queue = Queue::try_from(QueueState {
+                max_size: QUEUE_SIZE,
+                size: registers.size.try_into().map_err(|_| Fault::Layout)?,
+                ready: true,
+                event_idx_enabled: self.features & EVENT_INDEX != 0,
+                next_avail,
+                next_used,
+                desc_table,
+                avail_ring,
+                used_ring,
+            });
+            let queue = queue.ok().filter(|queue| queue.is_valid(&**memory));
+            Ok(Some(Ring::new(queue.ok_or(Fault::Layout)?)))
+        };
+        self.queues
+            .iter()
+            .enumerate()
+            .filter(|_| self.is_running())
+            .map(ring)
+            .collect()
+    }
+}
+
+fn set_half(whole: &mut u64, half: u64, value: u32) {
+    if half < 2 {
+        *whole = (*whole & !(0xffff_ffff << (32 * half))) | (u64::from(value) << (32 * half));
+    }
+}

@@ -1,0 +1,86 @@
+//! Virtio 1.x devices on the MMIO transport. Nothing here knows of KVM, so all
+//! of it is tested and fuzzed on any machine.
+
+mod balloon;
+mod buffers;
+mod fs;
+mod mmio;
+mod net;
+mod queue;
+mod rng;
+mod state;
+mod vsock;
+mod worker;
+
+use std::any::Any;
+
+use vmm_sys_util::epoll::EventSet;
+
+pub use self::balloon::Balloon;
+pub use self::fs::Fs;
+pub use self::mmio::{INTERRUPT_ACK, QUEUE_NOTIFY, Transport};
+pub use self::net::Net;
+use self::queue::Queues;
+pub use self::rng::Rng;
+use self::state::{Saved, StateError};
+pub use self::vsock::Vsock;
+use self::worker::Watcher;
+pub use self::worker::Worker;
+
+/// What stays the same for all devices of a type.
+pub struct Model {
+    pub name: &'static str,
+    /// Virtio's device ID.
+    pub id: u32,
+    /// Beyond those of the transport.
+    pub features: u64,
+    pub queues: usize,
+}
+
+/// Only [`model`](Self::model), [`is_present`](Self::is_present) and
+/// [`config`](Self::config) are called on a vCPU's thread.
+pub trait Device: Any + Send {
+    fn model(&self) -> &'static Model;
+
+    /// False for an empty slot.
+    fn is_present(&self) -> bool {
+        true
+    }
+
+    /// The configuration space, which the guest can only read.
+    fn config(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    /// Forgets all that the driver has done.
+    fn reset(&mut self) {}
+
+    /// Drops what it holds of the host, since the VM has ended.
+    fn close(&mut self) {}
+
+    /// Notes that a descriptor given to the [`Watcher`] has become ready.
+    fn ready(&mut self, _tag: u32, _events: EventSet) {}
+
+    /// Does what can be done without waiting, on every queue.
+    fn process(&mut self, queues: &mut Queues) -> Result<(), Fault>;
+
+    fn save(&self) -> Result<Saved, StateError>;
+
+    /// The host's side (taps, sockets, the share) is whatever the device has now.
+    fn restore(&mut self, saved: &Saved) -> Result<(), StateError>;
+}
+
+/// What the guest did that leaves a device no way to go on. It ends the VM.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Fault {
+    #[error("a queue whose size, alignment or place is invalid")]
+    Layout,
+    #[error("more buffers than its queue holds")]
+    Overrun,
+    #[error("a descriptor chain that is broken, endless or out of order")]
+    Chain,
+    #[error("a buffer outside its memory")]
+    Address,
+    #[error("a buffer too small for a header")]
+    Short,
+}

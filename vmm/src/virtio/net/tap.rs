@@ -1,0 +1,31 @@
+//! Settings of a tap device.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+
+use super::{GUEST_CSUM, GUEST_ECN, GUEST_TSO4, GUEST_TSO6, HEADER_LEN};
+use crate::error::os_result;
+
+pub fn prepare(tap: &File) -> io::Result<()> {
+    for (request, value) in [
+        (libc::TUNSETVNETHDRSZ, HEADER_LEN as i32),
+        (libc::FIONBIO, 1),
+    ] {
+        // SAFETY: both requests read one int.
+        os_result(unsafe { libc::ioctl(tap.as_raw_fd(), request, &raw const value) })?;
+    }
+    Ok(())
+}
+
+/// Lets the host pass on the unfinished frames that the driver has agreed to take.
+pub fn set_offloads(tap: &File, features: u64) -> io::Result<()> {
+    let flag = |feature, flag| if features & feature != 0 { flag } else { 0 };
+    let mut flags = flag(GUEST_TSO4, libc::TUN_F_TSO4) | flag(GUEST_TSO6, libc::TUN_F_TSO6);
+    if flags != 0 {
+        flags |= flag(GUEST_ECN, libc::TUN_F_TSO_ECN);
+    }
+    let flags = libc::c_ulong::from(flag(GUEST_CSUM, libc::TUN_F_CSUM | flags));
+    // SAFETY: this request takes its argument by value.
+    os_result(unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNSETOFFLOAD, flags) }).map(drop)
+}

@@ -1,0 +1,51 @@
+//! virtio-rng: entropy from the host's kernel.
+
+use serde::{Deserialize, Serialize};
+
+use super::state::{Saved, State, StateError};
+use super::{Device, Fault, Model, Queues};
+
+/// getrandom(2) gives this much without interruption. The driver asks again.
+const MAX_REPLY: usize = 256;
+
+pub struct Rng;
+
+#[derive(Serialize, Deserialize)]
+struct RngState;
+
+impl State for RngState {
+    const KIND: &str = "virtio-rng";
+    const VERSION: u16 = 1;
+}
+
+impl Device for Rng {
+    fn model(&self) -> &'static Model {
+        &Model {
+            name: RngState::KIND,
+            id: 4,
+            features: 0,
+            queues: 1,
+        }
+    }
+
+    fn process(&mut self, queues: &mut Queues) -> Result<(), Fault> {
+        while let Some(mut chain) = queues.pop(0)? {
+            let mut bytes = [0; MAX_REPLY];
+            let wanted = chain.writable.len().min(MAX_REPLY);
+            // By number, as libc's function may set up state that needs other calls.
+            // SAFETY: `bytes` has room for `wanted`.
+            let got = unsafe { libc::syscall(libc::SYS_getrandom, bytes.as_mut_ptr(), wanted, 0) };
+            let written = chain.writable.write(&bytes[..got.max(0) as usize]);
+            queues.push(0, chain.head, written)?;
+        }
+        Ok(())
+    }
+
+    fn save(&self) -> Result<Saved, StateError> {
+        Saved::of(&RngState)
+    }
+
+    fn restore(&mut self, saved: &Saved) -> Result<(), StateError> {
+        saved.open().map(|RngState| ())
+    }
+}
