@@ -20,7 +20,7 @@ pub struct Container {
     /// config.json. Every command writes it out anew.
     pub config: Value,
     pub rootfs: Rootfs,
-    runtime: Runtime,
+    runtime: Vec<&'static str>,
     bundle: TempDir,
 }
 
@@ -45,15 +45,20 @@ impl Container {
             id,
             config,
             rootfs,
-            runtime: Runtime::Runxc,
+            runtime: vec![Runtime::Runxc.name()],
             bundle: scratch(),
         };
         let bind = |container: Self, path| container.bind(path, path, "ro");
         shared.into_iter().fold(container, bind).cpus(1)
     }
 
-    pub fn runtime(mut self, runtime: Runtime) -> Self {
-        self.runtime = runtime;
+    pub fn runtime(self, runtime: Runtime) -> Self {
+        self.other_runtime(&[runtime.name()])
+    }
+
+    /// Any program with runc's command line, and its global options.
+    pub fn other_runtime(mut self, command: &[&'static str]) -> Self {
+        self.runtime = command.to_vec();
         self
     }
 
@@ -162,7 +167,8 @@ impl Container {
     }
 
     fn bare_cli(&self) -> Command {
-        let mut command = Command::new(self.runtime.name());
+        let mut command = Command::new(self.runtime[0]);
+        command.args(&self.runtime[1..]);
         command.arg("--root").arg(self.bundle().join("state"));
         command.current_dir(self.bundle());
         command

@@ -1,5 +1,6 @@
 //! `cargo xtask`: sets up, builds, runs and tests runxc. See docs/development.md.
 
+mod bench;
 mod build;
 mod command;
 mod files;
@@ -26,6 +27,8 @@ enum Task {
     Test(test::Options),
     /// Build, then run a command as root on a KVM host: this machine, or else the testbed
     Host(host::Job),
+    /// Run the benchmarks, and write their results to target/bench
+    Bench(bench::Options),
     /// Build the guest kernel, or work on its patch series
     #[command(subcommand)]
     Kernel(kernel::Task),
@@ -50,6 +53,7 @@ fn perform(task: Task) -> Result<u8> {
         Task::Run => first_container(),
         Task::Test(options) => test::run(&options),
         Task::Host(job) => build::stage().and_then(|()| host::run(&job)),
+        Task::Bench(options) => bench::run(&options),
         Task::Kernel(task) => kernel::perform(&task).map(|()| 0),
         Task::Enter(entry) => host::enter(entry),
         Task::Agent => testbed::agent::serve(),

@@ -10,6 +10,7 @@ mod key_value;
 mod server;
 mod web;
 
+pub use connection::Connection;
 pub use databases::{MARIADB, POSTGRESQL};
 pub use gcc::GccBuild;
 pub use key_value::{ETCD, MEMCACHED, REDIS};

@@ -98,6 +98,11 @@ pub fn command(job: &Job) -> Result<Command> {
     Ok(root)
 }
 
+/// Whether commands run in the testbed even when nobody asks for it.
+pub fn is_emulated() -> Result<bool> {
+    Ok(reason_for_testbed(&Job::default())?.is_some())
+}
+
 fn reason_for_testbed(job: &Job) -> Result<Option<&'static str>> {
     if job.count_instructions {
         return Ok(Some("instructions are to be counted"));
@@ -143,6 +148,11 @@ pub fn enter(entry: Entry) -> Result<u8> {
     } else {
         "emulated"
     };
+    if count_instructions {
+        // A vCPU that polls before it sleeps would have its idle time counted as work.
+        let no_polling = r#"echo 0 >/sys/module/kvm/parameters/halt_poll_ns && exec "$@""#;
+        argv.splice(..0, ["/bin/sh", "-c", no_polling, "sh"].map(Into::into));
+    }
     argv.push(format!("RUNXC_CLOCK={clock}").into());
     argv.extend(command);
     testbed::run(
@@ -154,7 +164,7 @@ pub fn enter(entry: Entry) -> Result<u8> {
                 .env
                 .iter()
                 .find_map(|pair| pair.to_str()?.strip_prefix("RUNXC_TESTBED_MEMORY="))
-                .unwrap_or("4G")
+                .unwrap_or("8G")
                 .to_owned(),
         },
         &argv,

@@ -8,6 +8,7 @@ cd "$1"
 
 mount --make-rshared /
 modprobe -a kvm-amd tun
+mount -t debugfs debugfs /sys/kernel/debug
 mknod /dev/vhost-net c 10 238
 mknod /dev/loop-control c 10 237
 chmod 666 /dev/kvm /dev/net/tun /dev/vhost-net /dev/fuse

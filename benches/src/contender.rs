@@ -1,0 +1,63 @@
+//! The runtimes that are compared.
+
+use std::fs;
+use std::sync::LazyLock;
+
+use runxc_tests::{Container, Mode, Podman, Run, Runtime, Value};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Contender {
+    Ring0,
+    NoAbom,
+    Ring3,
+    Runc,
+    Crun,
+    Runsc,
+}
+use Contender::*;
+
+/// The seccomp profile that podman gives every container.
+static PROFILE: LazyLock<Value> = LazyLock::new(|| {
+    let container = Podman(Runtime::Runc).reserve();
+    let mut create = container.command(&["create", "--network=none", "--name"]);
+    create.arg("busybox").run().ok();
+    container.command(&["init"]).run().ok();
+    let config = fs::read_to_string(container.inspect("{{.OCIConfigPath}}")).unwrap();
+    config.parse::<Value>().unwrap()["linux"]["seccomp"].take()
+});
+
+impl Contender {
+    pub const ALL: [Self; 6] = [Ring0, NoAbom, Ring3, Runc, Crun, Runsc];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Ring0 => "ring0",
+            NoAbom => "no-abom",
+            Ring3 => "ring3",
+            Runc => "runc",
+            Crun => "crun",
+            Runsc => "runsc",
+        }
+    }
+
+    pub fn is_runxc(self) -> bool {
+        matches!(self, Ring0 | NoAbom | Ring3)
+    }
+
+    /// Sets `container` up as podman would for this runtime.
+    pub fn runs(self, container: Container) -> Container {
+        let profiled = |container: Container| container.set("/linux/seccomp", PROFILE.clone());
+        match self {
+            Ring0 => profiled(container),
+            NoAbom => profiled(container).mode(Mode::NoAbom),
+            // The control differs from ring 0 in its ring alone, so it filters no calls either.
+            Ring3 => container.mode(Mode::Ring3),
+            Runc => profiled(container).runtime(Runtime::Runc),
+            Crun => profiled(container).other_runtime(&["crun"]),
+            // On Linux 6.12, Debian 12's runsc refuses to start its own network stack.
+            Runsc => {
+                profiled(container).other_runtime(&["runsc", "--platform=ptrace", "--network=host"])
+            }
+        }
+    }
+}

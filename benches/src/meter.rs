@@ -1,0 +1,100 @@
+//! What a piece of work costs: time on hardware, instructions in the testbed, and VM exits.
+
+use std::fs;
+use std::time::Instant;
+
+use anyhow::{Result, bail};
+
+pub struct Cost {
+    /// Nanoseconds, or instructions.
+    pub amount: f64,
+    /// Of all this machine's VMs, if debugfs tells.
+    pub exits: Option<f64>,
+}
+
+fn clock() -> Option<String> {
+    std::env::var("RUNXC_CLOCK").ok()
+}
+
+fn counts_instructions() -> bool {
+    clock().is_some_and(|clock| clock == "instructions")
+}
+
+/// The unit of [`Cost::amount`].
+pub fn unit() -> &'static str {
+    match counts_instructions() {
+        true => "Instructions",
+        false => "Nanoseconds",
+    }
+}
+
+/// How often to repeat a measurement. Counts hardly vary.
+pub fn rounds() -> usize {
+    if counts_instructions() { 3 } else { 7 }
+}
+
+/// Multiplies an amount of work that suits the testbed, so that hardware has enough to time.
+pub fn scaled(count: u64) -> u64 {
+    count * if counts_instructions() { 1 } else { 10 }
+}
+
+/// The sentence that goes with every result.
+pub fn method() -> Result<String> {
+    if counts_instructions() {
+        return Ok(
+            "Instructions of the whole system, without idle time, counted in the emulated \
+                   testbed on one CPU. These are not hardware figures."
+                .to_owned(),
+        );
+    }
+    if clock().is_some() {
+        bail!("time under emulation means nothing; use --count-instructions");
+    }
+    let cpus = fs::read_to_string("/proc/cpuinfo")?;
+    let model = field(&cpus, "model name").unwrap_or("an unknown CPU");
+    let (count, kernel) = (
+        std::thread::available_parallelism()?,
+        fs::read_to_string("/proc/sys/kernel/osrelease")?,
+    );
+    let kernel = kernel.trim();
+    Ok(format!("Wall time on {count} x {model}, Linux {kernel}."))
+}
+
+pub fn measure<T>(work: impl FnOnce() -> T) -> (T, Cost) {
+    let (exits_before, idle_before) = (exits(), idle_nanoseconds());
+    let start = Instant::now();
+    let result = work();
+    let elapsed = start.elapsed().as_nanos() as f64;
+    let cost = Cost {
+        amount: elapsed - (idle_nanoseconds() - idle_before),
+        exits: exits().zip(exits_before).map(|(now, then)| now - then),
+    };
+    (result, cost)
+}
+
+fn exits() -> Option<f64> {
+    let text = fs::read_to_string("/sys/kernel/debug/kvm/exits").ok()?;
+    text.trim().parse().ok()
+}
+
+/// The testbed's clock also advances while its one CPU sleeps.
+fn idle_nanoseconds() -> f64 {
+    if !counts_instructions() {
+        return 0.0;
+    }
+    let timers = fs::read_to_string("/proc/timer_list").unwrap();
+    let slept = |name| number(&timers, name).expect("/proc/timer_list has no idle time");
+    slept(".idle_sleeptime") + slept(".iowait_sleeptime")
+}
+
+/// What follows `name` on the first line that starts with it, as in `name : value`.
+fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    let mut lines = text.lines();
+    let rest = lines.find_map(|line| line.trim_start().strip_prefix(name))?;
+    Some(rest.trim_start_matches([' ', '\t', ':']))
+}
+
+/// The number that follows `name`, without its unit.
+pub fn number(text: &str, name: &str) -> Option<f64> {
+    field(text, name)?.split_whitespace().next()?.parse().ok()
+}

@@ -1,0 +1,89 @@
+//! Small operations in a loop, done by programs/operations.c.
+
+use runxc_tests::Container;
+use runxc_tests::workloads::Connection;
+
+use crate::contender::Contender;
+use crate::meter;
+use crate::selection::Selection;
+use crate::table::Table;
+
+/// The row, the name that the program knows, and enough repeats to drown the cost of asking.
+type Operation = (&'static str, &'static str, u64);
+
+/// gVisor takes this many times fewer, or it would take hours.
+const RUNSC_DIVISOR: u64 = 50;
+
+pub fn system_calls(selection: &Selection) -> Vec<Table> {
+    let operations = [
+        ("getppid", "getppid", 1_000_000),
+        ("dup, close, getpid, getuid, umask", "mix", 100_000),
+        ("pipe write and read", "pipe", 100_000),
+        ("context switch, there and back", "switch", 10_000),
+        ("mmap, touch, munmap", "mmap", 5_000),
+        ("fork, exit, wait", "fork", 500),
+        ("exec", "exec", 200),
+    ];
+    compare(selection, &operations, Container::busybox)
+}
+
+pub fn files(selection: &Selection) -> Vec<Table> {
+    let operations = [
+        ("copy 1 KiB", "copy", 4_000),
+        ("walk a cached tree, per file", "walk", 1_500),
+        ("read a cached tree, per file", "read", 1_500),
+    ];
+    compare(selection, &operations, Container::system)
+}
+
+fn compare(
+    selection: &Selection,
+    operations: &[Operation],
+    image: fn() -> Container,
+) -> Vec<Table> {
+    let mut costs = Table::new(format!("{} per operation", meter::unit()));
+    let mut traps = Table::new("`syscall` traps per operation");
+    let mut exits = Table::new("VM exits per operation");
+    let mut operations = operations.to_vec();
+    operations.retain(|(row, ..)| selection.wants(row));
+    if operations.is_empty() {
+        return Vec::new();
+    }
+    for &contender in &selection.contenders {
+        let column = contender.name();
+        selection.attempt(column, || {
+            let container = contender.runs(image()).install("operations");
+            let container = container.args(&["/programs/operations"]);
+            let mut program = Connection::through(&mut container.command(&["run"])).unwrap();
+            for &(row, name, count) in &operations {
+                let count = match contender {
+                    Contender::Runsc => meter::scaled(count).div_ceil(RUNSC_DIVISOR).max(50),
+                    _ => meter::scaled(count),
+                };
+                repeat(&mut program, name, count);
+                for _ in 0..meter::rounds() {
+                    let ((done, trapped), cost) =
+                        meter::measure(|| repeat(&mut program, name, count));
+                    costs.add(row, column, cost.amount / done);
+                    if matches!(contender, Contender::Ring0 | Contender::NoAbom) {
+                        traps.add(row, column, trapped / done);
+                    }
+                    if let Some(count) = cost.exits.filter(|_| contender.is_runxc()) {
+                        exits.add(row, column, count / done);
+                    }
+                }
+            }
+        });
+    }
+    vec![costs, traps, exits]
+}
+
+/// Returns how many operations were done, and how many system calls trapped.
+fn repeat(program: &mut Connection, name: &str, count: u64) -> (f64, f64) {
+    program.send(&format!("{name} {count}\n")).unwrap();
+    let answer = program.line().unwrap();
+    let numbers = answer.split_once(' ');
+    numbers
+        .and_then(|(done, trapped)| done.parse().ok().zip(trapped.parse().ok()))
+        .unwrap_or_else(|| panic!("{name}: {answer}"))
+}

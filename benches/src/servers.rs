@@ -1,0 +1,110 @@
+//! Servers under their usual load generators, and bulk TCP. The client's cost is included.
+
+use runxc_tests::workloads::{MEMCACHED, NGINX, REDIS, Service};
+use runxc_tests::{Container, Network, Run};
+
+use crate::contender::Contender;
+use crate::meter;
+use crate::selection::Selection;
+use crate::table::Table;
+
+const REQUESTS: u64 = 10_000;
+const TCP_KIB: u64 = 64 * 1024;
+const TCP_ROW: &str = "TCP into the container, per KiB";
+
+/// Loads a server from 64 connections, and returns the number of requests that it answered.
+type Generator = fn(&Network) -> f64;
+
+pub fn run(selection: &Selection) -> Vec<Table> {
+    let mut results = Results {
+        costs: Table::new(format!("{} per request", meter::unit())),
+        exits: Table::new("VM exits per request"),
+    };
+    let loads: [(&'static Service, Generator); 3] = [
+        (&NGINX, wrk),
+        (&REDIS, redis_benchmark),
+        (&MEMCACHED, memcaslap),
+    ];
+    for &contender in &selection.contenders {
+        let image = || contender.runs(Container::system());
+        for (service, generator) in loads {
+            if selection.wants(service.name) {
+                selection.attempt(&format!("{} on {}", service.name, contender.name()), || {
+                    let server = service.start(image());
+                    results.add(service.name, contender, || generator(&server.network));
+                });
+            }
+        }
+        if selection.wants(TCP_ROW) {
+            selection.attempt(&format!("TCP on {}", contender.name()), || {
+                let network = Network::create();
+                let container = image().namespace("network", network.server_namespace());
+                let container = container.args(&["iperf3", "--server", "--forceflush"]);
+                let mut server = container.spawn();
+                let mut runs = 1..;
+                results.add(TCP_ROW, contender, || {
+                    server.wait_for(&format!("(test #{})", runs.next().unwrap()));
+                    iperf(&network)
+                });
+            });
+        }
+    }
+    vec![results.costs, results.exits]
+}
+
+struct Results {
+    costs: Table,
+    exits: Table,
+}
+
+impl Results {
+    fn add(&mut self, row: &str, contender: Contender, mut load: impl FnMut() -> f64) {
+        load();
+        for _ in 0..meter::rounds() {
+            let (requests, cost) = meter::measure(&mut load);
+            self.costs
+                .add(row, contender.name(), cost.amount / requests);
+            if let Some(exits) = cost.exits.filter(|_| contender.is_runxc()) {
+                self.exits.add(row, contender.name(), exits / requests);
+            }
+        }
+    }
+}
+
+fn wrk(network: &Network) -> f64 {
+    let mut wrk = network.client("wrk");
+    wrk.args(["--threads=1", "--connections=64", "--timeout=60"]);
+    wrk.arg(format!("--duration={}", meter::scaled(1)));
+    let report = wrk.arg(format!("http://{}/0", Network::SERVER)).run().ok();
+    let is_clean = !report.contains("Non-2xx") && !report.contains("Socket errors");
+    let total = report.lines().find(|line| line.contains(" requests in "));
+    let total = total.and_then(|line| meter::number(line, ""));
+    total.filter(|_| is_clean).expect(&report)
+}
+
+fn redis_benchmark(network: &Network) -> f64 {
+    let each = meter::scaled(REQUESTS) / 2;
+    let mut client = network.client("redis-benchmark");
+    client.args(["-h", Network::SERVER, "-c", "64", "-q", "-t", "set,get"]);
+    client.args(["-n", &each.to_string()]).run().ok();
+    2.0 * each as f64
+}
+
+fn memcaslap(network: &Network) -> f64 {
+    let mut client = network.client("memcaslap");
+    client.args(["--threads=1", "--concurrency=64", "--win_size=1k"]);
+    client.arg(format!("--servers={}:{}", Network::SERVER, MEMCACHED.port));
+    client.arg(format!("--execute_number={}", meter::scaled(REQUESTS)));
+    let report = client.arg("--fixed_size=100").run().ok();
+    let count = |name| meter::number(&report, name).expect(&report);
+    assert!(!report.contains("ERROR"), "{report}");
+    count("cmd_get") + count("cmd_set")
+}
+
+fn iperf(network: &Network) -> f64 {
+    let mut client = network.client("iperf3");
+    client.args(["--json", "--client", Network::SERVER, "--bytes"]);
+    let size = format!("{}K", meter::scaled(TCP_KIB));
+    let report = client.arg(size).run().json();
+    report["end"]["sum_received"]["bytes"].as_f64().unwrap() / 1024.0
+}

@@ -1,0 +1,47 @@
+//! `cargo xtask bench`: prepares the benchmarks of benches/, and runs them on a KVM host.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::command::Run;
+use crate::suite::{self, Suite};
+use crate::{build, files, host, paths};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Count instructions in the testbed, even if this machine could measure time
+    #[arg(long)]
+    count_instructions: bool,
+    /// Measure only the rows whose names contain this
+    #[arg(long, value_name = "TEXT")]
+    rows: Option<String>,
+    /// Measure only these, such as `ring0,ring3,runc`
+    #[arg(long, value_name = "LIST")]
+    contenders: Option<String>,
+    /// syscalls, abom, servers, files, start, memory or density; all if there is none
+    name: Option<String>,
+}
+
+pub fn run(options: &Options) -> Result<u8> {
+    build::stage()?;
+    let program = paths::stage().join("bin/runxc-benches");
+    let selection = [&options.name, &options.rows, &options.contenders];
+    let selection = selection.map(|choice| choice.as_deref().unwrap_or(""));
+    Command::new(&program).arg("check").args(selection).run()?;
+
+    let needs_workloads = matches!(selection[0], "" | "abom" | "servers");
+    let mut suites = vec![Suite::at("benches")];
+    suites.extend(needs_workloads.then(|| Suite::at("tests/e2e/workloads")));
+    suite::prepare(&suites, matches!(selection[0], "" | "abom"))?;
+    // Made by root, it could not be removed by the user.
+    files::create_dir(&paths::target("bench"))?;
+
+    let mut command = vec![program.into(), "run".into()];
+    command.extend(selection.map(Into::into));
+    host::run(&host::Job {
+        // Time under emulation means nothing.
+        count_instructions: options.count_instructions || host::is_emulated()?,
+        command,
+    })
+}
