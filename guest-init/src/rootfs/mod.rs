@@ -1,0 +1,123 @@
+//! Builds a container's view of the file system, in its first process.
+//!
+//! The root changes first, so the kernel resolves every later path inside the container, whatever
+//! symbolic links the image holds.
+
+mod copy_up;
+mod devices;
+mod mounts;
+mod options;
+mod paths;
+mod shared_tmpfs;
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use runxc_protocol::{Container, Mount};
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_bind, mount_bind_recursive,
+    mount_change, unmount,
+};
+use rustix::process::{chdir, pivot_root};
+
+use self::mounts::{Pending, make_read_only};
+pub use self::shared_tmpfs::SharedTmpfs;
+use crate::cgroup::counter;
+use crate::process::OpenTerminal;
+use crate::sys;
+
+/// Where guest-init has the host's share.
+pub const SHARE: &str = "/share";
+
+/// The caller must have a mount namespace of its own.
+pub fn enter(spec: &Container, shared: &SharedTmpfs, open_terminal: OpenTerminal) -> Result<()> {
+    let mut pending = Vec::new();
+    for mount in &spec.mounts {
+        pending.push(Pending::new(mount, shared).with_context(|| mounts::failure(mount))?);
+    }
+    change_root(&Path::new(SHARE).join(&spec.root)).context("enter the container's root")?;
+    let mut volumes = Vec::new();
+    for mount in &mut pending {
+        volumes.extend(mount.lift_volume()?);
+    }
+    let covers_dev = |mount: &Mount| Path::new("/").join(&mount.destination) == Path::new("/dev");
+    if !spec.mounts.iter().any(covers_dev) {
+        devices::mount_dev().context("mount /dev")?;
+    }
+    let mut read_only_later = Vec::new();
+    for mount in pending {
+        read_only_later.extend(mount.attach(&volumes)?);
+    }
+    devices::populate(&spec.devices)?;
+    if let Some(terminal) = open_terminal()? {
+        let console = paths::make_file(Path::new("/dev/console"))?;
+        mount_bind(terminal, console).context("mount /dev/console")?;
+    }
+    // A directory that cannot be made is reported when it cannot be entered.
+    let _ = paths::make_dir(paths::from_bytes(&spec.process.cwd));
+
+    for path in &read_only_later {
+        make_read_only(path).with_context(|| format!("make {path:?} read-only"))?;
+    }
+    if spec.read_only_root {
+        make_read_only(Path::new("/")).context("make the root read-only")?;
+    }
+    if let Some(name) = spec.root_propagation.as_deref().filter(|n| !n.is_empty()) {
+        let flags = options::propagation(name);
+        mount_change(
+            "/",
+            flags.with_context(|| format!("unknown propagation {name:?}"))?,
+        )?;
+    }
+    for path in &spec.read_only_paths {
+        protect(Path::new(path)).with_context(|| format!("can't make {path:?} read-only"))?;
+    }
+    for path in &spec.masked_paths {
+        mask(Path::new(path)).with_context(|| format!("can't mask path {path}"))?;
+    }
+    Ok(())
+}
+
+fn change_root(root: &Path) -> Result<()> {
+    let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+    mount_change("/", private)?;
+    chdir(root)?;
+    mount_bind_recursive(".", "/next")?;
+    chdir("/next")?;
+    pivot_root(".", ".")?;
+    unmount(".", UnmountFlags::DETACH)?;
+    Ok(chdir("/")?)
+}
+
+fn protect(path: &Path) -> Result<()> {
+    match mount_bind_recursive(path, path) {
+        Err(rustix::io::Errno::NOENT) => Ok(()),
+        result => result
+            .map_err(Into::into)
+            .and_then(|()| make_read_only(path)),
+    }
+}
+
+fn mask(path: &Path) -> Result<()> {
+    match fs::metadata(path) {
+        Ok(file) if file.is_dir() => Ok(mount("tmpfs", path, "tmpfs", MountFlags::RDONLY, None)?),
+        Ok(_) => Ok(mount_bind("/dev/null", path)?),
+        Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Waits until the host has every write. Only shared mappings leave any behind, and a sync makes
+/// the host flush whole file systems, so it is skipped when no page is waiting.
+pub fn write_back() {
+    let is_clean = |vmstat: String| {
+        let keys = ["nr_dirty", "nr_writeback", "nr_writeback_temp"];
+        keys.iter().all(|key| counter(&vmstat, key) == 0)
+    };
+    let exact = sys::set("/proc/sys/vm/stat_refresh", 1).is_ok();
+    if !(exact && fs::read_to_string("/proc/vmstat").is_ok_and(is_clean)) {
+        rustix::fs::sync();
+    }
+}

@@ -1,0 +1,160 @@
+//! The mounts of config.json.
+
+use std::ffi::CString;
+use std::fs;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use runxc_protocol::{Mount, MountSource};
+use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::mount::{
+    MountFlags, MoveMountFlags, OpenTreeFlags, mount_change, move_mount, open_tree,
+};
+
+use super::options::{Attributes, Options};
+use super::{SHARE, SharedTmpfs, copy_up, paths};
+use crate::sys::check;
+
+/// A mount on its way into the container.
+pub struct Pending<'a> {
+    mount: &'a Mount,
+    destination: PathBuf,
+    options: Options,
+    /// What to bind, detached so that it outlives the change of root and later mounts.
+    tree: Option<OwnedFd>,
+}
+
+pub fn failure(mount: &Mount) -> String {
+    let source = match &mount.source {
+        MountSource::Kernel { fs_type, .. } => fs_type,
+        MountSource::SharedTmpfs { .. } => "tmpfs",
+        MountSource::Volume | MountSource::Share(_) => "a volume",
+    };
+    format!("error mounting {source} at {:?}", mount.destination)
+}
+
+impl<'a> Pending<'a> {
+    /// Call before the root changes.
+    pub fn new(mount: &'a Mount, shared: &SharedTmpfs) -> Result<Self> {
+        let outside = match &mount.source {
+            MountSource::Share(path) => Some(Path::new(SHARE).join(path)),
+            MountSource::SharedTmpfs { key, .. } => shared.path(key),
+            MountSource::Volume | MountSource::Kernel { .. } => None,
+        };
+        Ok(Self {
+            mount,
+            destination: Path::new("/").join(&mount.destination),
+            options: Options::parse(&mount.options),
+            tree: outside.as_deref().map(clone_tree).transpose()?,
+        })
+    }
+
+    /// Call after the root has changed, and before anything is mounted. Returns where a volume is.
+    pub fn lift_volume(&mut self) -> Result<Option<PathBuf>> {
+        if self.mount.source != MountSource::Volume {
+            return Ok(None);
+        }
+        self.tree = Some(clone_tree(&self.destination).with_context(|| failure(self.mount))?);
+        Ok(Some(self.destination.clone()))
+    }
+
+    /// Returns the mount's path if it is to be read-only, but has yet to be filled.
+    pub fn attach(self, volumes: &[PathBuf]) -> Result<Option<PathBuf>> {
+        self.try_attach(volumes)
+            .with_context(|| failure(self.mount))
+    }
+
+    fn try_attach(&self, volumes: &[PathBuf]) -> Result<Option<PathBuf>> {
+        let (place, read_only_later) = match (&self.tree, &self.mount.source) {
+            (Some(tree), _) => (self.bind(tree)?, false),
+            (None, MountSource::Kernel { fs_type, source }) => {
+                self.create(fs_type, source, volumes)?
+            }
+            (None, _) => anyhow::bail!("it has no source"),
+        };
+        set_attributes(CWD, &place, self.options.recursive, libc::AT_RECURSIVE)?;
+        for &flags in &self.options.propagation {
+            mount_change(&place, flags)?;
+        }
+        Ok(read_only_later.then_some(place))
+    }
+
+    fn bind(&self, tree: &OwnedFd) -> Result<PathBuf> {
+        let place = match FileType::from_raw_mode(rustix::fs::fstat(tree)?.st_mode) {
+            FileType::Directory => paths::make_dir(&self.destination)?,
+            _ => paths::make_file(&self.destination)?,
+        };
+        let attributes = self.options.attributes;
+        set_attributes(tree.as_fd(), Path::new(""), attributes, libc::AT_EMPTY_PATH)?;
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+        move_mount(tree, "", CWD, &place, flags)?;
+        Ok(place)
+    }
+
+    fn create(&self, fs_type: &str, source: &str, volumes: &[PathBuf]) -> Result<(PathBuf, bool)> {
+        let (mut flags, mut data) = (self.options.flags(), self.options.data.clone());
+        let is_tmpfs = fs_type == "tmpfs";
+        let has_mode = data.iter().any(|word| word.starts_with("mode="));
+        if let Some(Ok(covered)) = (is_tmpfs && !has_mode).then(|| fs::metadata(&self.destination))
+        {
+            data.push(format!("mode={:o}", covered.mode() & 0o7777));
+        }
+        // A tmpfs may have devices, copied files or mount points still to come.
+        let read_only_later = is_tmpfs && flags.contains(MountFlags::RDONLY);
+        if read_only_later {
+            flags.remove(MountFlags::RDONLY);
+        }
+        let fs_type = match fs_type {
+            "cgroup" | "cgroup2" => {
+                data.clear();
+                "cgroup2"
+            }
+            other => other,
+        };
+        let place = paths::make_dir(&self.destination)?;
+        let covered = (is_tmpfs && self.options.copy_up)
+            .then(|| rustix::fs::open(&place, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()))
+            .transpose()?;
+        let data = CString::new(data.join(","))?;
+        rustix::mount::mount(source, &place, fs_type, flags, data.as_c_str())?;
+        if let Some(covered) = covered {
+            copy_up::copy(covered, &place, volumes).context("tmpcopyup")?;
+        }
+        Ok((place, read_only_later))
+    }
+}
+
+fn clone_tree(path: &Path) -> Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_RECURSIVE;
+    Ok(open_tree(CWD, path, flags)?)
+}
+
+pub fn make_read_only(path: &Path) -> Result<()> {
+    set_attributes(CWD, path, Attributes::READ_ONLY, 0)
+}
+
+fn set_attributes(dir: BorrowedFd, path: &Path, attributes: Attributes, flags: i32) -> Result<()> {
+    if attributes == Attributes::default() {
+        return Ok(());
+    }
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    let change = libc::mount_attr {
+        attr_set: attributes.set,
+        attr_clr: attributes.clear,
+        propagation: 0,
+        userns_fd: 0,
+    };
+    let (call, dir, size) = (
+        libc::SYS_mount_setattr,
+        dir.as_raw_fd(),
+        size_of_val(&change),
+    );
+    // SAFETY: the path is a C string, and the pointer and size describe `change`.
+    check(unsafe { libc::syscall(call, dir, path.as_ptr(), flags, &raw const change, size) })?;
+    Ok(())
+}

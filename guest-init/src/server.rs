@@ -1,0 +1,120 @@
+//! Accepts the host's connections and carries out their requests.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use runxc_protocol::{
+    self as protocol, Exit, Failure, FromProcess, PORT, READY_PORT, Reply, Request, receive, send,
+};
+use rustix::event::PollFlags;
+use rustix::system::{RebootCommand, reboot};
+use rustix::time::{ClockId, clock_settime};
+
+use crate::container::{self, Container};
+use crate::session::Session;
+use crate::{log, process_list, sys, vsock};
+
+const STACK_SIZE: usize = 512 << 10;
+
+/// How long a shutdown waits for the host to take what is left to send.
+const FAREWELL: Duration = Duration::from_secs(5);
+
+/// How long to wait for memory or descriptors after running out.
+const BACK_OFF: Duration = Duration::from_millis(100);
+
+pub fn serve() -> Result<()> {
+    let listener = vsock::Listener::bind(PORT).context("listen for the host")?;
+    let _ = vsock::connect_to_host(READY_PORT);
+    loop {
+        let served = listener.accept().and_then(|connection| match connection {
+            Some(connection) => thread::Builder::new()
+                .stack_size(STACK_SIZE)
+                .spawn(|| answer(connection))
+                .map(drop),
+            None => Ok(()),
+        });
+        if let Err(error) = served {
+            log(&format!("cannot serve a connection: {error}"));
+            thread::sleep(BACK_OFF);
+        }
+    }
+}
+
+fn answer(mut connection: File) {
+    let result = match receive(&mut connection) {
+        Ok(request) => carry_out(request, &mut connection),
+        Err(protocol::Error::Closed) => return,
+        Err(error) => Err(error.into()),
+    };
+    let reply = result.unwrap_or_else(|e| Some(Reply::Failed(Failure::new(sys::describe(&e)))));
+    if let Some(reply) = reply {
+        let _ = send(&mut connection, &reply);
+    }
+}
+
+/// Returns the reply, unless the request kept its connection and has replied already.
+fn carry_out(request: Request, connection: &mut File) -> Result<Option<Reply>> {
+    match request {
+        Request::Create(spec) => return create(*spec, connection).map(|()| None),
+        Request::Exec { id, process } => return exec(&id, &process, connection).map(|()| None),
+        Request::Start { id } => container::find(&id)?.start()?,
+        Request::Signal { id, signal, all } => container::find(&id)?.signal(signal, all)?,
+        Request::Pause { id } => container::find(&id)?.cgroup().freeze(true)?,
+        Request::Resume { id } => container::find(&id)?.cgroup().freeze(false)?,
+        Request::Update { id, resources } => container::find(&id)?.cgroup().limit(&resources)?,
+        Request::Processes { id } => {
+            let pids = container::find(&id)?.cgroup().pids()?;
+            return Ok(Some(Reply::Processes(process_list::describe(&pids))));
+        }
+        Request::Stats { id } => {
+            return Ok(Some(Reply::Stats(container::find(&id)?.cgroup().stats()?)));
+        }
+        Request::SetNetwork(_) | Request::RelayResolver => bail!("this guest has no network"),
+        Request::SetClock(now) => {
+            clock_settime(ClockId::Realtime, now.try_into()?).context("set the clock")?;
+        }
+        Request::Shutdown => shut_down(connection)?,
+    }
+    Ok(Some(Reply::Done))
+}
+
+fn create(spec: protocol::Container, connection: &mut File) -> Result<()> {
+    let _busy = container::Busy::new()?;
+    let (container, child, streams) = Container::create(spec)?;
+    let mut session = Session::new(connection, &child, streams);
+    session.watch_memory(container.cgroup());
+    let exit = session.run(|| container.stop());
+    container.remove();
+    report(exit, connection);
+    Ok(())
+}
+
+fn exec(id: &str, process: &protocol::Process, connection: &mut File) -> Result<()> {
+    let _busy = container::Busy::new()?;
+    let (child, streams) = container::find(id)?.exec(process)?;
+    let exit = Session::new(connection, &child, streams).run(|| ());
+    report(exit, connection);
+    Ok(())
+}
+
+/// Sends a session's last message, if the host is still there, and lets the host close first: a
+/// closed socket answers late input with a reset, which could overtake the output.
+fn report(exit: Option<Exit>, connection: &mut File) {
+    if let Some(exit) = exit
+        && send(connection, &FromProcess::Exited(exit)).is_ok()
+    {
+        let _ = io::copy(&mut connection.by_ref(), &mut io::sink());
+    }
+}
+
+fn shut_down(connection: &mut File) -> Result<()> {
+    container::stop_all(FAREWELL);
+    if send(connection, &Reply::Done).is_ok() {
+        let _ = sys::wait_for(connection.as_fd(), PollFlags::IN, Some(FAREWELL));
+    }
+    reboot(RebootCommand::Restart).context("reset the VM")
+}
