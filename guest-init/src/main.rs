@@ -6,8 +6,10 @@
 mod boot;
 mod cgroup;
 mod container;
+mod network;
 mod process;
 mod process_list;
+mod resolver;
 mod rootfs;
 mod server;
 mod session;
@@ -31,6 +33,7 @@ fn main() {
 
 fn run() -> Result<()> {
     boot::prepare()?;
+    network::start()?;
     server::serve()
 }
 

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use runxc_protocol::{
     self as protocol, Exit, Failure, FromProcess, PORT, READY_PORT, Reply, Request, receive, send,
 };
@@ -16,7 +16,7 @@ use rustix::time::{ClockId, clock_settime};
 
 use crate::container::{self, Container};
 use crate::session::Session;
-use crate::{log, process_list, sys, vsock};
+use crate::{log, network, process_list, resolver, sys, vsock};
 
 const STACK_SIZE: usize = 512 << 10;
 
@@ -73,7 +73,8 @@ fn carry_out(request: Request, connection: &mut File) -> Result<Option<Reply>> {
         Request::Stats { id } => {
             return Ok(Some(Reply::Stats(container::find(&id)?.cgroup().stats()?)));
         }
-        Request::SetNetwork(_) | Request::RelayResolver => bail!("this guest has no network"),
+        Request::SetNetwork(wanted) => network::apply(wanted)?,
+        Request::RelayResolver => return resolver::relay(connection).map(|()| None),
         Request::SetClock(now) => {
             clock_settime(ClockId::Realtime, now.try_into()?).context("set the clock")?;
         }

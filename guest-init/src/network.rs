@@ -1,0 +1,169 @@
+//! Makes the guest's network match the engine's.
+//!
+//! Only differences from the last request are applied, so what a container has added stays.
+
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use anyhow::{Context, Result};
+use runxc_netlink::link::{self, Link};
+use runxc_netlink::{Socket, address, neighbour, route};
+use runxc_protocol::{Interface, Network, Route};
+
+use crate::sys;
+
+const LOOPBACK_INDEX: u32 = 1;
+const DRIVER: &str = "/sys/bus/platform/drivers/virtio-mmio";
+
+struct State {
+    /// By slot: the device's index, and what it was last set to.
+    devices: BTreeMap<u8, (u32, Option<Interface>)>,
+    last: Option<Network>,
+}
+
+static STATE: Mutex<State> = Mutex::new(State {
+    devices: BTreeMap::new(),
+    last: None,
+});
+
+pub fn start() -> Result<()> {
+    // The engine's namespace has checked the addresses, and follows router advertisements.
+    sys::set("/proc/sys/net/ipv6/conf/default/accept_ra", 0)?;
+    // Deleting an address must not take the others of its subnet along.
+    sys::set("/proc/sys/net/ipv4/conf/all/promote_secondaries", 1)?;
+    Socket::open()
+        .and_then(|mut socket| socket.change(link::set_up(LOOPBACK_INDEX, true)))
+        .context("bring lo up")
+}
+
+pub fn apply(wanted: Network) -> Result<()> {
+    let mut state = sys::lock(&STATE);
+    let mut socket = Socket::open()?;
+    // After a failure there is no last network, and everything is added again.
+    let last = state.last.take().unwrap_or_default();
+    withdraw(&mut socket, &last, &wanted)?;
+
+    let is_wanted = |slot: &u8| wanted.interfaces.iter().any(|i| i.slot == *slot);
+    for (slot, _) in state.devices.extract_if(.., |slot, _| !is_wanted(slot)) {
+        sys::set(format!("{DRIVER}/unbind"), device_name(slot))?;
+    }
+    for interface in &wanted.interfaces {
+        state
+            .configure(&mut socket, interface)
+            .with_context(|| format!("set up interface {}", interface.name))?;
+    }
+    // A change to an interface can flush its routes and neighbours.
+    let kept = match last.interfaces == wanted.interfaces {
+        true => last,
+        false => Network::default(),
+    };
+    extend(&mut socket, &kept, &wanted)?;
+    state.last = Some(wanted);
+    Ok(())
+}
+
+impl State {
+    fn configure(&mut self, socket: &mut Socket, wanted: &Interface) -> Result<()> {
+        let (index, last) = match self.devices.entry(wanted.slot) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                let index = probe(wanted.slot)?;
+                socket.change(link::no_link_local(index))?;
+                entry.insert((index, None))
+            }
+        };
+        if last.as_ref() == Some(wanted) {
+            return Ok(());
+        }
+        let mut change = link::set_up(*index, wanted.up)
+            .text(libc::IFLA_IFNAME, &wanted.name)
+            .u32(libc::IFLA_MTU, wanted.mtu);
+        if last.as_ref().is_none_or(|last| last.mac != wanted.mac) {
+            change = change.bytes(libc::IFLA_ADDRESS, &wanted.mac);
+        }
+        socket.change(change)?;
+        let before = last.as_ref().map_or(&[][..], |last| &last.addresses);
+        for old in missing_from(&wanted.addresses, before) {
+            let _ = socket.change(address::delete(*index, old));
+        }
+        for new in &wanted.addresses {
+            match socket.ensure(address::add(*index, new)) {
+                // A sysctl of the container has turned IPv6 off.
+                Err(error) if error.raw_os_error() == Some(libc::EACCES) => {}
+                result => result.with_context(|| format!("add address {}", new.local))?,
+            }
+        }
+        *last = Some(wanted.clone());
+        Ok(())
+    }
+}
+
+/// The VMM's network slots are its first devices.
+fn device_name(slot: u8) -> String {
+    format!("virtio-mmio.{slot}")
+}
+
+/// Makes the kernel look at a slot that was empty at boot. Returns the interface's index.
+fn probe(slot: u8) -> Result<u32> {
+    let device = PathBuf::from(DRIVER).join(device_name(slot));
+    if !device.exists() {
+        sys::set(format!("{DRIVER}/bind"), device_name(slot))?;
+    }
+    let entries = |dir| fs::read_dir(dir).into_iter().flatten().flatten();
+    let mut interfaces = entries(device).flat_map(|virtio| entries(virtio.path().join("net")));
+    let interface = interfaces
+        .next()
+        .context("the slot holds no network device")?;
+    let index = fs::read_to_string(interface.path().join("ifindex"))?;
+    Ok(index.trim().parse()?)
+}
+
+/// Deletes routes and neighbours. Those that have gone already are no error.
+fn withdraw(socket: &mut Socket, last: &Network, wanted: &Network) -> Result<()> {
+    let links = link::list(socket)?;
+    for old in missing_from(&wanted.routes, &last.routes) {
+        let _ = route::delete(old, &links).and_then(|request| socket.change(request));
+    }
+    for old in missing_from(&wanted.neighbours, &last.neighbours) {
+        if let Some(index) = index_of(&old.interface, &links) {
+            let _ = socket.change(neighbour::delete(index, old));
+        }
+    }
+    Ok(())
+}
+
+fn extend(socket: &mut Socket, kept: &Network, wanted: &Network) -> Result<()> {
+    let links = link::list(socket)?;
+    let mut routes: Vec<_> = missing_from(&kept.routes, &wanted.routes).collect();
+    // A gateway must be reachable before it is used.
+    routes.sort_by_key(|route| has_gateway(route));
+    for new in routes {
+        match socket.ensure(route::append(new, &links)?) {
+            Err(error) if error.raw_os_error() == Some(libc::EACCES) => {}
+            result => result
+                .with_context(|| format!("add route {}/{}", new.destination, new.prefix_len))?,
+        }
+    }
+    for new in missing_from(&kept.neighbours, &wanted.neighbours) {
+        let index = index_of(&new.interface, &links).context("a neighbour has no interface")?;
+        socket
+            .change(neighbour::add(index, new))
+            .with_context(|| format!("add neighbour {}", new.address))?;
+    }
+    Ok(())
+}
+
+fn has_gateway(route: &Route) -> bool {
+    route.next_hops.iter().any(|hop| hop.gateway.is_some())
+}
+
+fn index_of(name: &str, links: &[Link]) -> Option<u32> {
+    links.iter().find(|l| l.name == name).map(|l| l.index)
+}
+
+/// The `items` that `set` lacks.
+fn missing_from<'a, T: PartialEq>(set: &'a [T], items: &'a [T]) -> impl Iterator<Item = &'a T> {
+    items.iter().filter(|item| !set.contains(item))
+}
