@@ -89,7 +89,10 @@ impl Nodes {
 
     /// Leaves only the root, as the backend does when it is initialised.
     pub fn clear(&mut self) {
-        *self = Self::new(self.backend.clone(), self.max_nodes, self.max_live);
+        self.nodes.clear();
+        self.live.clear();
+        self.idle.clear();
+        self.named.clear();
         // Open for ever, so that it is neither evicted nor forgotten.
         let root = Node {
             inner: ROOT_ID,
