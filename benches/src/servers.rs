@@ -106,5 +106,6 @@ fn iperf(network: &Network) -> f64 {
     client.args(["--json", "--client", Network::SERVER, "--bytes"]);
     let size = format!("{}K", meter::scaled(TCP_KIB));
     let report = client.arg(size).run().json();
-    report["end"]["sum_received"]["bytes"].as_f64().unwrap() / 1024.0
+    let received = report["end"]["sum_received"]["bytes"].as_f64();
+    received.unwrap_or_else(|| panic!("iperf3: {}", report["error"])) / 1024.0
 }

@@ -15,7 +15,10 @@ fn nginx_answers_from_both_workers() {
     let mut args = vec!["--cpus=2", "--publish=127.0.0.1::80"];
     args.extend(volumes.iter().map(String::as_str));
     args.extend(["--rootfs", rootfs.path().to_str().unwrap()]);
-    args.extend(["sh", "-c", "nproc >/www/cpus; exec nginx"]);
+    // With `reuseport`, the kernel spreads connections over the workers by a hash.
+    let script =
+        "sed -i 's/listen 80/& reuseport/' /etc/nginx/nginx.conf; nproc >/www/cpus; exec nginx";
+    args.extend(["sh", "-c", script]);
     let container = Podman(Runtime::Runxc).detach(&args);
 
     let address = container.command(&["port"]).arg("80").run().ok();
@@ -31,7 +34,6 @@ fn nginx_answers_from_both_workers() {
     let large = std::fs::read(rootfs.join("/www/7")).unwrap();
     assert!(get("7").stdout_bytes == large, "the large file differs");
 
-    // The kernel spreads connections over the workers by a hash.
     let answers = get("worker?[1-40]").ok();
     let workers: BTreeSet<_> = answers.lines().collect();
     assert_eq!(workers.len(), 2, "{answers}");
