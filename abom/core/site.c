@@ -23,12 +23,12 @@
 #define OP_JMP		0xe9
 
 /*
- * The one-byte opcodes that are invalid in 64-bit code. As a displacement's
- * top byte, the first lead far below the site and the next far above: in
- * either case away from where its heap grows.
+ * Opcodes that are invalid in 64-bit code. As a displacement's top byte, the
+ * first lead far below the site and the next far above: in either case away
+ * from where its heap grows. QEMU 10 executes 0xce and 0xd4 to 0xd6.
  */
 static const abom_u8 traps[] = {
-	0xce, 0xd6, 0x61, 0x60, 0x3f, 0x37, 0x2f, 0x27, 0x1f, 0x1e, 0x17, 0x16, 0x0e, 0x07, 0x06,
+	0xea, 0x9a, 0x61, 0x60, 0x3f, 0x37, 0x2f, 0x27, 0x1f, 0x1e, 0x17, 0x16, 0x0e, 0x07, 0x06,
 };
 
 #define TRAP_COUNT	(sizeof(traps) / sizeof(traps[0]))
@@ -230,7 +230,8 @@ int abom_place(struct abom_site *site, abom_addr stub, abom_addr entry,
 	for (i = 0; i < site->moved; i++)
 		emit_moved(&w, site, i);
 	if (falls_through(&site->insn[site->moved - 1]))
-		emit_relative(&w, OP_JMP, ABOM_JUMP_LEN, site->address + site->in_site[site->moved]);
+		emit_relative(&w, OP_JMP, ABOM_JUMP_LEN,
+			      site->address + site->in_site[site->moved]);
 
 	if (w.in_reach)
 		site->stub = stub;

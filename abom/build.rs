@@ -1,0 +1,13 @@
+//! Compiles the C core, which the guest kernel compiles too.
+
+fn main() {
+    println!("cargo::rerun-if-changed=core");
+    let mut build = cc::Build::new();
+    build.files(["core/decode.c", "core/site.c"]);
+    if std::env::var_os("CARGO_CFG_DEBUG_ASSERTIONS").is_some() {
+        // Undefined behaviour then fails the tests.
+        build.flag("-fsanitize=undefined");
+        build.flag("-fsanitize-undefined-trap-on-error");
+    }
+    build.compile("abom_core");
+}

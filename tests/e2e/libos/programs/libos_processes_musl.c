@@ -1,0 +1,2 @@
+// build: musl-gcc -static
+#include "processes.h"
