@@ -72,3 +72,91 @@ impl Bus {
         Some((device, offset % VIRTIO_STRIDE))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Seek};
+
+    use super::*;
+    use crate::thread::event;
+    use crate::{fuzz, memory};
+
+    fn bus(copy: Option<std::fs::File>) -> Bus {
+        Bus {
+            memory: memory::allocate(memory::PAGE).unwrap(),
+            console: Mutex::new(Console::new(event().unwrap(), copy)),
+            virtio: Vec::new(),
+        }
+    }
+
+    fn log(bus: &Bus) -> String {
+        lock(&bus.console).log()
+    }
+
+    #[test]
+    fn a_warm_reboot_is_a_panic() {
+        let bus = bus(None);
+        assert_eq!(bus.port_out(0x64, &[0xfe]), Err(ExitReason::Reset));
+        bus.memory
+            .write_obj(WARM_REBOOT, GuestAddress(REBOOT_FLAG))
+            .unwrap();
+        assert_eq!(bus.port_out(0x64, &[0xfe]), Err(ExitReason::Panic));
+    }
+
+    #[test]
+    fn a_panic_too_early_to_reboot_is_seen_but_a_quoted_one_is_not() {
+        let (bus, line) = (
+            bus(None),
+            "[    0.1] ---[ end Kernel panic - not syncing: x ]---\r\n",
+        );
+        assert_eq!(
+            bus.port_out(0x3f8, format!("[    0.1] init: {line}").as_bytes()),
+            Ok(())
+        );
+        assert_eq!(bus.port_out(0x3f8, line.as_bytes()), Err(ExitReason::Panic));
+    }
+
+    #[test]
+    fn a_flood_leaves_a_bounded_log_of_plain_text() {
+        let mut copy = tempfile::tempfile().unwrap();
+        let bus = bus(Some(copy.try_clone().unwrap()));
+        bus.port_out(0x3f8, &vec![b'x'; 5 << 20]).unwrap();
+        bus.port_out(0x3f8, b"\x1b[2J\xff\0end\r\n").unwrap();
+        assert!(log(&bus).ends_with("x\n\\x1b[2J\\xff\\x00end\n"));
+        assert_eq!(log(&bus).len(), 64 << 10);
+        let mut copied = String::new();
+        copy.rewind()
+            .and_then(|()| copy.read_to_string(&mut copied))
+            .unwrap();
+        assert!(copied.len() < (4 << 20) + 64 && copied.ends_with("is left out)\n"));
+    }
+
+    #[test]
+    fn fuzz_ports_and_console() {
+        fuzz::run(20, |rng| {
+            let bus = bus(None);
+            for _ in 0..2000 {
+                let port = if rng.bool() {
+                    rng.u16(SERIAL)
+                } else {
+                    fuzz::pick(rng, &[0x3f8, 0x64, 0, 0xffff])
+                };
+                let mut data = fuzz::bytes(rng, 300);
+                match rng.u8(..4) {
+                    0 => bus.port_in(port, &mut data),
+                    1 => bus.read(fuzz::number(rng), &mut data),
+                    _ => assert!(matches!(
+                        bus.port_out(port, &data),
+                        Ok(()) | Err(ExitReason::Reset)
+                    )),
+                }
+            }
+            assert!(log(&bus).len() <= 68 << 10);
+            assert!(
+                log(&bus)
+                    .bytes()
+                    .all(|byte| matches!(byte, b'\t' | b'\n' | b' '..=b'~'))
+            );
+        });
+    }
+}

@@ -1,7 +1,6 @@
 //! What a VM is made of.
 
 use std::fs::File;
-use std::net::IpAddr;
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 
@@ -55,14 +54,4 @@ pub struct Nic {
     /// Set up with `IFF_TAP | IFF_NO_PI | IFF_VNET_HDR`.
     pub tap: File,
     pub mac: [u8; 6],
-    pub sources: Sources,
-}
-
-/// Whom the guest may claim to be on a network.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Sources {
-    Any,
-    /// The interface's MAC address, with these IP addresses or the link-local
-    /// one that follows from the MAC address.
-    Only(Vec<IpAddr>),
 }

@@ -13,6 +13,8 @@ mod console;
 mod cpu;
 mod error;
 mod exit;
+#[cfg(test)]
+mod fuzz;
 mod host;
 mod layout;
 mod machine;
@@ -22,7 +24,7 @@ mod thread;
 mod virtio;
 mod vm;
 
-pub use config::{Config, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Nic, Share, Sources, Vsock};
+pub use config::{Config, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Nic, Share, Vsock};
 pub use error::Error;
 pub use exit::{Exit, ExitReason};
 pub use host::{HostError, check_host, check_kvm, open_kvm};

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use crate::bus::Bus;
-use crate::config::{NIC_SLOTS, Nic, Sources};
+use crate::config::{NIC_SLOTS, Nic};
 use crate::error::Error;
 use crate::exit::{Ending, Exit, ExitReason};
 use crate::thread::lock;
@@ -59,10 +59,6 @@ impl Vm {
     /// Fills an empty slot. The guest then binds its virtio-mmio driver to it.
     pub fn attach_nic(&self, slot: u8, nic: Nic) -> Result<(), Error> {
         self.with_slot(slot, |net| net.attach(nic))
-    }
-
-    pub fn set_nic_sources(&self, slot: u8, sources: Sources) -> Result<(), Error> {
-        self.with_slot(slot, |net| net.set_sources(sources))
     }
 
     /// Closes the slot's tap. The guest should have unbound its driver.

@@ -4,6 +4,8 @@
 //! error and exits with status 159.
 
 mod allowlists;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};

@@ -197,7 +197,7 @@ impl Transport {
     }
 }
 
-#[allow(dead_code, reason = "nothing saves a whole VM yet")]
+#[cfg_attr(not(test), allow(dead_code, reason = "nothing saves a whole VM yet"))]
 impl Transport {
     /// The vCPUs must be stopped.
     pub fn save(&self) -> Result<Saved, StateError> {

@@ -3,12 +3,16 @@
 
 mod balloon;
 mod buffers;
+#[cfg(test)]
+mod driver;
 mod fs;
 mod mmio;
 mod net;
 mod queue;
 mod rng;
 mod state;
+#[cfg(test)]
+mod tests;
 mod vsock;
 mod worker;
 

@@ -5,6 +5,8 @@ mod guard;
 mod nodes;
 mod service;
 mod session;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::CStr;
 use std::sync::mpsc::{Receiver, Sender, channel};

@@ -1,17 +1,18 @@
 //! virtio-net on a tap, in a slot that may be empty.
 
-mod filter;
+mod checksum;
 mod tap;
+#[cfg(test)]
+mod tests;
 
 use std::io::{Read, Write};
 
 use serde::{Deserialize, Serialize};
 use vmm_sys_util::epoll::EventSet;
 
-use self::filter::Identity;
 use super::state::{Saved, State, StateError};
 use super::{Device, Fault, Model, Queues, Watcher};
-use crate::config::{Nic, Sources};
+use crate::config::Nic;
 use crate::error::{During, Error};
 
 const RX: usize = 0;
@@ -93,13 +94,11 @@ impl Net {
         Ok(())
     }
 
-    pub fn set_sources(&mut self, sources: Sources) -> Result<(), Error> {
-        self.link.as_mut().ok_or_else(empty_slot)?.nic.sources = sources;
-        Ok(())
-    }
-
     pub fn detach(&mut self) -> Result<(), Error> {
-        self.link.take().map(drop).ok_or_else(empty_slot)
+        self.link
+            .take()
+            .map(drop)
+            .ok_or_else(|| Error::Config("the network slot is empty".into()))
     }
 
     fn mac(&self) -> Option<[u8; 6]> {
@@ -107,18 +106,10 @@ impl Net {
     }
 }
 
-fn empty_slot() -> Error {
-    Error::Config("the network slot is empty".into())
-}
-
 impl Link {
     fn transmit(&mut self, len: usize) {
-        let (packet, mac) = (&self.outgoing[..len], self.nic.mac);
-        let allowed = match &self.nic.sources {
-            Sources::Any => true,
-            Sources::Only(addresses) => Identity { mac, addresses }.may_send(packet),
-        };
-        if allowed {
+        let packet = &self.outgoing[..len];
+        if checksum::spares_the_sender(packet) {
             // The tap refuses a malformed packet, or any while it is down.
             let _ = self.nic.tap.write(packet);
         }

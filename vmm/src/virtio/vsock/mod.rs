@@ -5,6 +5,8 @@
 
 mod connection;
 mod packet;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
