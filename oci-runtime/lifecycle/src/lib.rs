@@ -1,2 +1,37 @@
-pub mod network;
+//! Runs OCI containers in micro-VMs.
+//!
+//! No daemon is involved. A [`Runtime`] is a folder of records, and each container has a
+//! *stand-in*: the host process that the engine sees, which carries its streams, signals and exit
+//! status. Each VM has a *monitor*, jailed with the files of its containers, which lives as long
+//! as any of their stand-ins. Containers in one network namespace share a VM.
+//!
+//! [`Runtime::create`], [`Runtime::delete`] and [`Container::exec`] fork, and fail in a process
+//! that has several threads.
+
+mod cgroup;
+mod config;
+mod container;
+mod error;
+mod features;
+mod foreground;
+mod hooks;
+mod install;
+mod launch;
+mod monitor;
+mod network;
+mod pod;
 pub mod seccomp;
+mod stand_in;
+mod store;
+mod sys;
+mod verbs;
+
+pub use cgroup::CgroupManager;
+pub use config::{ProcessSpec, User};
+pub use container::{Container, OCI_VERSION, Runtime, State, Status};
+pub use error::{Error, Result};
+pub use features::features;
+pub use foreground::Foreground;
+pub use install::check_host;
+pub use runxc_protocol::{Bytes, ProcessInfo, Stats};
+pub use verbs::{Launch, read_resources};

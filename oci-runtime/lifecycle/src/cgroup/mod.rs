@@ -1,0 +1,311 @@
+//! The container's cgroup on the host, which holds its stand-ins and the monitor that it started.
+
+mod settings;
+mod systemd;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde::{Deserialize, Serialize};
+
+pub use settings::HostLimits;
+
+use crate::error::{Context, Error, Result};
+use crate::sys::{mount, privileges};
+
+const TOP: &str = "/sys/fs/cgroup";
+/// The key of cgroup v2's one hierarchy.
+const UNIFIED: &str = "";
+const V1_CONTROLLERS: [&str; 9] = [
+    "blkio",
+    "cpu",
+    "cpuacct",
+    "cpuset",
+    "freezer",
+    "hugetlb",
+    "memory",
+    "pids",
+    "name=systemd",
+];
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Who makes a container's cgroup.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum CgroupManager {
+    #[default]
+    Cgroupfs,
+    Systemd,
+    /// The container stays in its caller's cgroup.
+    Disabled,
+}
+
+/// It has no folder where the container has no cgroup of its own.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Cgroup {
+    /// By v1 controller, or [`UNIFIED`].
+    folders: BTreeMap<String, PathBuf>,
+    scope: Option<systemd::Scope>,
+}
+
+impl Cgroup {
+    /// Decides where the cgroup goes. Nothing is made, so that it can be recorded first.
+    pub fn locate(manager: CgroupManager, path: Option<&Path>, id: &str) -> Result<Self> {
+        let mut cgroup = Self::default();
+        match manager {
+            CgroupManager::Disabled => {}
+            CgroupManager::Systemd => cgroup.scope = Some(systemd::Scope::parse(path, id)?),
+            CgroupManager::Cgroupfs => {
+                let path = path.unwrap_or(Path::new(id));
+                let climbs = path.components().any(|part| part == Component::ParentDir);
+                if climbs || path.file_name().is_none() {
+                    let problem = "it must name a cgroup below the root, without `..`";
+                    return Err(Error::invalid("linux.cgroupsPath", problem));
+                }
+                cgroup.folders = folders(path).context("cannot find the cgroup hierarchies")?;
+            }
+        }
+        if !cgroup.members().is_empty() {
+            return Err(Error::invalid("linux.cgroupsPath", "that cgroup is in use"));
+        }
+        Ok(cgroup)
+    }
+
+    /// Makes the cgroup, with `pid` in it.
+    pub fn create(&mut self, pid: i32, limits: &HostLimits) -> Result<()> {
+        if let Some(scope) = &self.scope {
+            let path = scope.start(pid, &limits.unit_properties(is_v2()))?;
+            self.folders = folders(&path).context("cannot find the cgroup hierarchies")?;
+        }
+        let made = self.folders.iter().try_for_each(|(controller, folder)| {
+            make(controller, folder).context(format_args!("cannot make {}", folder.display()))
+        });
+        match made.and_then(|()| self.add(pid)) {
+            Err(error) if is_denied(&error) && !privileges::is_host_root() => {
+                log::debug!("running without a cgroup: {error}");
+                for folder in std::mem::take(&mut self.folders).values() {
+                    let _ = fs::remove_dir(folder);
+                }
+                Ok(())
+            }
+            made => made.and_then(|()| self.write_limits(limits)),
+        }
+    }
+
+    pub fn add(&self, pid: i32) -> Result<()> {
+        let add = |folder: &PathBuf| write(&folder.join("cgroup.procs"), &pid.to_string());
+        self.folders.values().try_for_each(add)
+    }
+
+    pub fn update(&self, limits: &HostLimits) -> Result<()> {
+        self.write_limits(limits)?;
+        match &self.scope {
+            // Otherwise systemd would put the old values back at its next reload.
+            Some(scope) => scope.set(&limits.unit_properties(is_v2())),
+            None => Ok(()),
+        }
+    }
+
+    fn write_limits(&self, limits: &HostLimits) -> Result<()> {
+        if self.folders.is_empty() {
+            return Ok(());
+        }
+        for setting in limits.settings(is_v2())? {
+            let controller = setting.file.split('.').next().unwrap_or_default();
+            let folder = self.folders.get(if is_v2() { UNIFIED } else { controller });
+            match folder
+                .map(|folder| folder.join(&setting.file))
+                .filter(|file| file.exists())
+            {
+                Some(file) => write(&file, &setting.value)?,
+                None if setting.optional => {}
+                None => {
+                    let reason = "the container's cgroup on this host has no such control";
+                    return Err(Error::refused(
+                        format!("the limit {}", setting.file),
+                        reason,
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Does nothing where there is no freezer.
+    pub fn set_frozen(&self, frozen: bool) -> Result<()> {
+        let (request, value, report, done) =
+            match (self.folders.get("freezer"), self.folders.get(UNIFIED)) {
+                (Some(folder), _) => {
+                    let (file, word) = (
+                        folder.join("freezer.state"),
+                        if frozen { "FROZEN" } else { "THAWED" },
+                    );
+                    (file.clone(), word, file, word)
+                }
+                (None, Some(folder)) => {
+                    let (value, done) = if frozen {
+                        ("1", "frozen 1")
+                    } else {
+                        ("0", "frozen 0")
+                    };
+                    (
+                        folder.join("cgroup.freeze"),
+                        value,
+                        folder.join("cgroup.events"),
+                        done,
+                    )
+                }
+                (None, None) => return Ok(()),
+            };
+        write(&request, value)?;
+        let reached = || fs::read_to_string(&report).is_ok_and(|text| text.contains(done));
+        if frozen && !patiently(reached) {
+            self.set_frozen(false)?;
+            return Err(Error::Failed(
+                "the container's cgroup did not freeze".into(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// The folder that has a controller's files.
+    pub fn folder(&self, controller: &str) -> Option<&Path> {
+        let key = if is_v2() { UNIFIED } else { controller };
+        self.folders.get(key).map(PathBuf::as_path)
+    }
+
+    pub fn members(&self) -> Vec<i32> {
+        let mut pids = Vec::new();
+        for folder in self.folders.values() {
+            let list = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
+            pids.extend(list.lines().filter_map(|line| line.parse::<i32>().ok()));
+        }
+        pids.sort_unstable();
+        pids.dedup();
+        pids
+    }
+
+    /// Kills what is left in the cgroup, and removes it. Repeatable.
+    pub fn remove(&self) -> Result<()> {
+        for folder in self.folders.values() {
+            let mut result = Ok(());
+            patiently(|| {
+                result = fs::remove_dir(folder);
+                let busy = matches!(&result, Err(e) if e.kind() == io::ErrorKind::ResourceBusy);
+                if busy {
+                    for pid in self.members().into_iter().filter_map(Pid::from_raw) {
+                        let _ = kill_process(pid, Signal::KILL);
+                    }
+                }
+                !busy
+            });
+            // systemd removes an empty scope, and does not let a user do it.
+            if result.is_err() && folder.exists() && self.scope.is_none() {
+                return result.context(format_args!("cannot remove {}", folder.display()));
+            }
+        }
+        // Without folders the scope never started, and its name may be another container's.
+        if let Some(scope) = self.scope.as_ref().filter(|_| !self.folders.is_empty()) {
+            scope.stop();
+        }
+        Ok(())
+    }
+}
+
+pub fn is_v2() -> bool {
+    rustix::fs::statfs(TOP).is_ok_and(|info| info.f_type == libc::CGROUP2_SUPER_MAGIC)
+}
+
+/// Finds a cgroup in each hierarchy. As in runc, a relative path starts from the caller's cgroup
+/// on v1, and from its parent on v2.
+fn folders(path: &Path) -> io::Result<BTreeMap<String, PathBuf>> {
+    let membership = fs::read_to_string("/proc/self/cgroup")?;
+    let own = |controller| membership_in(&membership, controller).unwrap_or(Path::new("/"));
+    let below = |top: &Path, path: PathBuf| top.join(path.strip_prefix("/").unwrap_or(&path));
+    if is_v2() {
+        let base = own(UNIFIED).parent().unwrap_or(Path::new("/"));
+        return Ok([(UNIFIED.to_owned(), below(Path::new(TOP), base.join(path)))].into());
+    }
+    let mut folders = BTreeMap::new();
+    for entry in mount::table()?
+        .iter()
+        .filter(|entry| entry.point.starts_with(TOP))
+    {
+        let controllers = V1_CONTROLLERS.into_iter().filter(|controller| {
+            entry.fs_type == "cgroup" && entry.fs_options.split(',').any(|name| name == *controller)
+        });
+        for controller in controllers.chain((entry.fs_type == "cgroup2").then_some(UNIFIED)) {
+            let full = own(controller).join(path);
+            let visible = full.strip_prefix(&entry.root).unwrap_or(&full).to_owned();
+            folders.insert(controller.to_owned(), below(&entry.point, visible));
+        }
+    }
+    Ok(folders)
+}
+
+/// Looks a controller up in the text of /proc/PID/cgroup.
+fn membership_in<'a>(text: &'a str, controller: &str) -> Option<&'a Path> {
+    text.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        let listed = controllers.split(',').any(|name| name == controller);
+        listed.then_some(Path::new(path))
+    })
+}
+
+/// Makes a folder and those above it, each ready to hold processes under every controller.
+fn make(controller: &str, folder: &Path) -> io::Result<()> {
+    let Some(parent) = folder.parent().filter(|parent| parent.starts_with(TOP)) else {
+        return Ok(());
+    };
+    make(controller, parent)?;
+    if controller == UNIFIED {
+        let read = |name| fs::read_to_string(parent.join(name)).unwrap_or_default();
+        let (available, enabled) = (read("cgroup.controllers"), read("cgroup.subtree_control"));
+        let missing = |name: &&str| !enabled.split_whitespace().any(|on| on == *name);
+        for name in available.split_whitespace().filter(missing) {
+            // A limit that needs a controller which we may not enable is reported later.
+            let _ = write(&parent.join("cgroup.subtree_control"), &format!("+{name}"));
+        }
+    }
+    if let Err(error) = fs::create_dir(folder)
+        && !folder.is_dir()
+    {
+        return Err(error);
+    }
+    if controller == "cpuset" {
+        for name in ["cpuset.cpus", "cpuset.mems"] {
+            if fs::read(folder.join(name)).is_ok_and(|list| list.trim_ascii().is_empty()) {
+                fs::write(folder.join(name), fs::read(parent.join(name))?)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn write(file: &Path, value: &str) -> Result<()> {
+    let opened = File::options().write(true).open(file);
+    let written = opened.and_then(|mut file| file.write_all(value.as_bytes()));
+    written.context(format_args!("cannot write {value:?} to {}", file.display()))
+}
+
+fn is_denied(error: &Error) -> bool {
+    matches!(
+        error.os_code(),
+        Some(libc::EACCES | libc::EPERM | libc::EROFS)
+    )
+}
+
+/// Polls until `done`, and says whether that came in time.
+fn patiently(mut done: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !done() {
+        if start.elapsed() > PATIENCE {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(1) + start.elapsed() / 4);
+    }
+    true
+}

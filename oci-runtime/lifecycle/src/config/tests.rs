@@ -1,0 +1,164 @@
+use runxc_protocol::MountSource;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::sys::mount::Depth;
+
+/// Plans a small valid configuration with the value at one path replaced.
+fn plan(path: &str, value: Value) -> Result<Plan> {
+    let namespaces = ["pid", "network", "ipc", "uts"].map(|kind| json!({"type": kind}));
+    let mut config = json!({
+        "ociVersion": "1.0.2",
+        "root": {"path": "/usr"},
+        "process": {"args": ["true"], "cwd": "/"},
+        "linux": {"namespaces": namespaces},
+    });
+    *path
+        .split('/')
+        .fold(&mut config, |value, key| &mut value[key]) = value;
+    Plan::new(
+        parse(config.to_string().as_bytes(), "config.json")?,
+        Path::new("/"),
+    )
+}
+
+fn bind(source: &str, destination: &str, options: &[&str]) -> Value {
+    json!([{"type": "bind", "source": source, "destination": destination, "options": options}])
+}
+
+#[test]
+fn errors_name_the_field() {
+    let device = json!([{"path": "/dev/sda", "type": "b", "major": 8}]);
+    let cases = [
+        ("ociVersion", json!("2.0"), "ociVersion"),
+        ("root", Value::Null, "root.path"),
+        ("root/path", json!("/etc/passwd"), "root.path"),
+        ("process/args", json!([]), "process.args"),
+        ("process/args", json!(["a\0b"]), "process.args"),
+        ("process/args", json!(7), "process.args"),
+        ("process/cwd", json!("here"), "process.cwd"),
+        ("process/env", json!(["A=1", "B"]), "process.env[1]"),
+        ("process/user/uid", json!(-1), "process.user.uid"),
+        (
+            "process/rlimits",
+            json!([{"type": "RLIMIT_X"}]),
+            "process.rlimits[0].type",
+        ),
+        (
+            "process/scheduler/policy",
+            json!("FAST"),
+            "process.scheduler",
+        ),
+        ("annotations/io.runxc.mood", json!("ring3"), "io.runxc.mood"),
+        ("annotations/io.runxc.mode", json!("ring1"), "io.runxc.mode"),
+        (
+            "annotations/io.runxc.kernel",
+            json!("../x"),
+            "io.runxc.kernel",
+        ),
+        (
+            "hooks/poststop",
+            json!([{"path": "true"}]),
+            "hooks.poststop[0]",
+        ),
+        (
+            "linux/namespaces",
+            json!([{"type": "pid"}]),
+            "--network host",
+        ),
+        (
+            "linux/namespaces",
+            json!([{"type": "network"}]),
+            "--pid host",
+        ),
+        (
+            "linux/namespaces",
+            json!([{"type": "user"}]),
+            "linux.uidMappings",
+        ),
+        ("linux/devices", device, "linux.devices /dev/sda"),
+        ("linux/resources/memory/limit", json!(-2), "memory.limit"),
+        ("linux/resources/cpu/cpus", json!("3-1"), "cpu.cpus"),
+        ("linux/resources/unified", json!({"../x.y": "1"}), "unified"),
+        ("mounts", bind("/proc", "/host", &[]), "host kernel's proc"),
+        ("mounts", bind("/dev", "/dev", &[]), "host's devices"),
+        (
+            "mounts",
+            bind("/no/such/source", "/x", &[]),
+            "mounts[0] (/x)",
+        ),
+        (
+            "mounts",
+            json!([{"type": "nfs", "destination": "/x"}]),
+            "\"nfs\"",
+        ),
+    ];
+    for (path, value, expected) in cases {
+        let message = plan(path, value).err().expect(path).to_string();
+        assert!(message.contains(expected), "{path}: {message}");
+    }
+}
+
+#[test]
+fn unknown_standard_fields_and_capabilities_are_ignored() {
+    plan("linux/future", json!({"a": [1]})).unwrap();
+    let names = json!(["CAP_FUTURE", "CAP_KILL"]);
+    let plan = plan("process/capabilities/bounding", names).unwrap();
+    assert_eq!(plan.guest.process.capabilities.bounding, 1 << 5);
+}
+
+#[test]
+fn files_are_bounded_and_whole() {
+    let endless = read_from(std::io::repeat(b' '), "config.json").unwrap_err();
+    assert!(endless.to_string().contains("limit of 8 MiB"));
+    for text in ["", "[]", "{", "{} {}", "null"] {
+        assert!(
+            parse::<Spec>(text.as_bytes(), "config.json").is_err(),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn arguments_keep_bytes_that_are_not_utf8() {
+    let process: ProcessSpec = parse(b"{\"args\": [\"\xff\\n\"]}", "process").unwrap();
+    assert_eq!(process.args.unwrap()[0].as_slice(), b"\xff\n");
+}
+
+#[test]
+fn rlimits_get_linuxs_numbers() {
+    let limits =
+        ["CPU", "NOFILE", "AS", "RTTIME"].map(|name| json!({"type": format!("RLIMIT_{name}")}));
+    let rlimits = plan("process/rlimits", json!(limits))
+        .unwrap()
+        .guest
+        .process
+        .rlimits;
+    let numbers: Vec<_> = rlimits.iter().map(|limit| limit.resource).collect();
+    let expected = [
+        libc::RLIMIT_CPU,
+        libc::RLIMIT_NOFILE,
+        libc::RLIMIT_AS,
+        libc::RLIMIT_RTTIME,
+    ];
+    assert_eq!(numbers, expected);
+}
+
+#[test]
+fn the_last_access_option_counts() {
+    let read_only = |options| match plan("mounts", bind("usr", "x", options)).unwrap().mounts[0] {
+        HostMount::Volume { read_only, .. } => read_only,
+        _ => panic!("not a volume"),
+    };
+    assert_eq!(read_only(&["ro", "rw"]), None);
+    assert_eq!(read_only(&["rw", "ro"]), Some(Depth::Top));
+    assert_eq!(read_only(&["rro", "rw"]), Some(Depth::Recursive));
+}
+
+#[test]
+fn a_bound_sys_becomes_the_guests() {
+    let plan = plan("mounts", bind("/sys", "/sys", &["rbind", "ro"])).unwrap();
+    assert_eq!(plan.mounts, [HostMount::Cover]);
+    let source = &plan.guest.mounts[0].source;
+    assert!(matches!(source, MountSource::Kernel { fs_type, .. } if fs_type == "sysfs"));
+}

@@ -1,0 +1,97 @@
+//! What can go wrong. Engines match on some of these words, which are runc's.
+
+use std::fmt::Display;
+use std::io;
+
+use crate::Status;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Each message is complete: it includes its causes.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("container {0} does not exist")]
+    NotFound(String),
+    #[error("container with given ID already exists: {0}")]
+    Exists(String),
+    #[error("invalid container ID {0:?}: use 1 to 255 letters, digits and `_+-.`")]
+    InvalidId(String),
+    #[error("container not running")]
+    NotRunning,
+    #[error("cannot {verb} a container that is {status}")]
+    WrongStatus { verb: &'static str, status: Status },
+    /// A field of the configuration is wrong.
+    #[error("invalid {field}: {problem}")]
+    Invalid { field: String, problem: String },
+    /// A field of the configuration asks for what a VM cannot give.
+    #[error("{field} is not supported: {reason}")]
+    Refused { field: String, reason: String },
+    #[error("{what}: {cause}")]
+    Io { what: String, cause: io::Error },
+    /// The failure of a hook, a helper process, the VM or the guest.
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl Error {
+    pub(crate) fn invalid(field: impl Display, problem: impl Display) -> Self {
+        Self::Invalid {
+            field: field.to_string(),
+            problem: problem.to_string(),
+        }
+    }
+
+    pub(crate) fn refused(field: impl Display, reason: impl Display) -> Self {
+        Self::Refused {
+            field: field.to_string(),
+            reason: reason.to_string(),
+        }
+    }
+
+    /// Flattens another crate's error and its sources.
+    pub(crate) fn flatten(error: impl std::error::Error) -> Self {
+        let mut message = error.to_string();
+        let mut source = error.source();
+        while let Some(cause) = source {
+            message = format!("{message}: {cause}");
+            source = cause.source();
+        }
+        Self::Failed(message)
+    }
+
+    pub(crate) fn os_code(&self) -> Option<i32> {
+        match self {
+            Self::Io { cause, .. } => cause.raw_os_error(),
+            _ => None,
+        }
+    }
+}
+
+/// Says what was being done when a system call failed.
+pub(crate) trait Context<T> {
+    fn context(self, what: impl Display) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, what: impl Display) -> Result<T> {
+        self.map_err(|cause| Error::Io {
+            what: what.to_string(),
+            cause: cause.into(),
+        })
+    }
+}
+
+/// Bounds and escapes text from a process that the guest may have taken over.
+pub(crate) fn printable(text: &str) -> String {
+    const MAX_CHARS: usize = 8192;
+    let mut shown = String::new();
+    for c in text.chars().take(MAX_CHARS) {
+        if c.is_control() && c != '\n' {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}

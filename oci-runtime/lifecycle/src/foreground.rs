@@ -1,0 +1,65 @@
+//! Stays with a stand-in, as `run` and `exec` do without `--detach`.
+
+use std::io::stdin;
+
+use rustix::process::{self, Pid, WaitOptions};
+use rustix::termios::{self, OptionalActions, Termios};
+
+use crate::error::{Context, Result};
+use crate::sys::{fork, signals};
+
+/// Holds signals back until there is a stand-in to pass them to.
+pub struct Foreground(signals::Blocked);
+
+impl Foreground {
+    /// Call this before the stand-in is made, so that it becomes this process's child.
+    pub fn begin() -> Result<Self> {
+        process::set_child_subreaper(Some(process::getpid())).context("cannot adopt orphans")?;
+        // SAFETY: the default action runs no code. Were SIGCHLD ignored, no status would be kept.
+        unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+        Ok(Self(signals::block_all()))
+    }
+
+    /// Passes signals on until the stand-in exits, and returns its status. With `terminal`, the
+    /// caller's terminal is in raw mode meanwhile.
+    pub fn wait(&self, stand_in: i32, terminal: bool) -> Result<u8> {
+        let _raw = terminal.then(RawMode::enter);
+        let stand_in = Pid::from_raw(stand_in).ok_or(crate::Error::NotRunning)?;
+        loop {
+            let ended = process::waitpid(Some(stand_in), WaitOptions::NOHANG);
+            if let Some((_, status)) = ended.context("cannot wait for the container")? {
+                return Ok(fork::shell_status(status));
+            }
+            let received = self.0.next();
+            let is_ours = received.signal == libc::SIGCHLD && !received.from_process;
+            if let Some(signal) = signals::from_number(received.signal).filter(|_| !is_ours) {
+                let _ = process::kill_process(stand_in, signal);
+            }
+        }
+    }
+}
+
+impl Drop for Foreground {
+    /// Reaps a monitor that has ended.
+    fn drop(&mut self) {
+        while let Ok(Some(_)) = process::wait(WaitOptions::NOHANG) {}
+    }
+}
+
+struct RawMode(Termios);
+
+impl RawMode {
+    fn enter() -> Option<Self> {
+        let saved = termios::tcgetattr(stdin()).ok()?;
+        let mut raw = saved.clone();
+        raw.make_raw();
+        termios::tcsetattr(stdin(), OptionalActions::Now, &raw).ok()?;
+        Some(Self(saved))
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &self.0);
+    }
+}

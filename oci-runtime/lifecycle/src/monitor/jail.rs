@@ -1,0 +1,96 @@
+//! The monitor's root: a read-only tmpfs with one folder per container, and nothing else.
+//!
+//! The monitor cannot mount, or write to that tmpfs. So the names in it are the host's alone, and
+//! adding or removing a tree follows no path that the guest controls.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::fs::{AtFlags, Mode};
+use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, LinkNameSpaceType, move_into_link_name_space};
+
+use crate::sys::mount::{self, Depth};
+use crate::sys::privileges;
+
+/// What the file server needs to act for any of the container's users. Podman and Docker give
+/// all of these to a container by default.
+const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::SETFCAP)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETUID);
+
+/// The file server holds one for each file that the guest has in use.
+const MAX_DESCRIPTORS: u64 = 1 << 20;
+
+/// Confines the calling process, which has a mount namespace to itself. Returns its /proc/self/fd,
+/// cut off from the rest of /proc.
+pub fn enter() -> io::Result<OwnedFd> {
+    mount_change(
+        "/",
+        MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+    )?;
+    let descriptors = mount::clone("/proc/self/fd", Depth::Top)?;
+    let root = mount::skeleton()?;
+    mount::make_read_only(&root, Depth::Top)?;
+    mount::attach(&root, File::open("/proc")?)?;
+    mount::pivot_into(root)?;
+
+    let both = |limit| Rlimit {
+        current: Some(limit),
+        maximum: Some(limit),
+    };
+    if setrlimit(Resource::Nofile, both(MAX_DESCRIPTORS)).is_err() {
+        let most = getrlimit(Resource::Nofile)
+            .maximum
+            .unwrap_or(MAX_DESCRIPTORS);
+        setrlimit(Resource::Nofile, both(most))?;
+    }
+    // A dump would hold the guest's memory.
+    setrlimit(Resource::Core, both(0))?;
+    rustix::process::umask(Mode::empty());
+    privileges::restrict_to(CAPABILITIES)?;
+    Ok(descriptors)
+}
+
+/// Mounts a detached tree at /`name` in the jail whose mount namespace is `jail`.
+pub fn attach(jail: impl AsFd, name: &str, tree: OwnedFd) -> io::Result<()> {
+    let home = File::open("/proc/self/ns/mnt")?;
+    switch_to(jail)?;
+    rustix::fs::mkdirat(writable_root()?, name, Mode::from(0o755))?;
+    mount::attach(tree, File::open(format!("/{name}"))?)?;
+    switch_to(home)
+}
+
+/// Undoes [`attach`], and leaves the calling process in the jail.
+pub fn detach(jail: impl AsFd, name: &str) -> io::Result<()> {
+    switch_to(jail)?;
+    // A create that was cut short may not have got as far as the mount, or the folder.
+    let _ = unmount(
+        format!("/{name}"),
+        UnmountFlags::DETACH | UnmountFlags::NOFOLLOW,
+    );
+    match rustix::fs::unlinkat(writable_root()?, name, AtFlags::REMOVEDIR) {
+        Ok(()) | Err(rustix::io::Errno::NOENT) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn switch_to(namespace: impl AsFd) -> io::Result<()> {
+    Ok(move_into_link_name_space(
+        namespace.as_fd(),
+        Some(LinkNameSpaceType::Mount),
+    )?)
+}
+
+/// A second view of the jail's root, which the monitor cannot reach.
+fn writable_root() -> io::Result<OwnedFd> {
+    let root = mount::clone("/", Depth::Top)?;
+    mount::make_writable(&root)?;
+    Ok(root)
+}

@@ -1,0 +1,150 @@
+//! The monitor's main thread: it answers runxc's other processes until none holds the VM.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use runxc_vmm::seccomp::{self, Rule, allow};
+use runxc_vmm::{Exit, NIC_SLOTS, Nic, Vm};
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::{Answer, Command};
+use crate::error::{Error, Result};
+use crate::sys::channel::{Channel, Listener};
+use crate::sys::fork;
+
+/// Beyond what any thread needs, and what the VM's methods do.
+const SYSTEM_CALLS: &[Rule] = &[
+    allow(libc::SYS_accept4),
+    allow(libc::SYS_ppoll),
+    allow(libc::SYS_recvmsg),
+    allow(libc::SYS_sendmsg),
+];
+
+/// How much of the kernel's log goes with the news that the VM has ended.
+const LOG_LINES: usize = 45;
+const LOG_LINE_CHARS: usize = 160;
+
+pub fn system_calls() -> Vec<Rule> {
+    [seccomp::COMMON, seccomp::CONTROL, SYSTEM_CALLS].concat()
+}
+
+struct Peer {
+    channel: Channel,
+    holds: bool,
+}
+
+struct Server<'a> {
+    vm: &'a Vm,
+    peers: Vec<Peer>,
+    plugged: [bool; NIC_SLOTS as usize],
+}
+
+pub fn serve(vm: &Vm, listener: &Listener, first_holder: Channel) -> u8 {
+    let peers = vec![Peer {
+        channel: first_holder,
+        holds: true,
+    }];
+    let mut server = Server {
+        vm,
+        peers,
+        plugged: Default::default(),
+    };
+    while server.is_held() {
+        let peers = server.peers.iter().map(|peer| peer.channel.as_fd());
+        let all = peers.chain([listener.as_fd(), vm.exit_fd()]);
+        let mut watched: Vec<_> = all
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+            .collect();
+        if poll(&mut watched, None).is_err() {
+            continue;
+        }
+        let mut ready: Vec<_> = watched.iter().map(|fd| !fd.revents().is_empty()).collect();
+        if ready.pop() == Some(true) {
+            let last_words = Answer::Ended(describe(&vm.wait()));
+            for peer in &server.peers {
+                let _ = peer.channel.send(&last_words);
+            }
+            return fork::FAILED;
+        }
+        if ready.pop() == Some(true) {
+            server.peers.extend(listener.accept().map(|channel| Peer {
+                channel,
+                holds: false,
+            }));
+        }
+        for index in (0..ready.len()).rev().filter(|&index| ready[index]) {
+            // Nobody may join a VM that was declared to be ending.
+            if server.is_held() && server.answer(index).is_err() {
+                server.peers.remove(index);
+            }
+        }
+    }
+    0
+}
+
+impl Server<'_> {
+    fn is_held(&self) -> bool {
+        self.peers.iter().any(|peer| peer.holds)
+    }
+
+    fn answer(&mut self, index: usize) -> std::io::Result<()> {
+        let (command, fd) = self.peers[index].channel.receive_with()?;
+        let mut connection = None;
+        let answer = match command {
+            Command::Hold | Command::Release => {
+                self.peers[index].holds = matches!(command, Command::Hold);
+                Ok(if self.is_held() {
+                    Answer::Done
+                } else {
+                    Answer::Last
+                })
+            }
+            Command::Connect => self
+                .vm
+                .connect(runxc_protocol::PORT)
+                .map_err(Error::flatten)
+                .map(|stream| {
+                    connection = Some(stream);
+                    Answer::Done
+                }),
+            Command::Plug { mac } => self.plug(fd, mac),
+            Command::Unplug { slot } => self.unplug(slot),
+        };
+        let answer = answer.unwrap_or_else(|error| Answer::Failed(error.to_string()));
+        self.peers[index]
+            .channel
+            .send_with(&answer, connection.as_ref().map(AsFd::as_fd))
+    }
+
+    fn plug(&mut self, tap: Option<OwnedFd>, mac: [u8; 6]) -> Result<Answer> {
+        let tap = tap
+            .ok_or_else(|| Error::Failed("the tap did not arrive".into()))?
+            .into();
+        let slot = self.plugged.iter().position(|used| !used);
+        let slot =
+            slot.ok_or_else(|| Error::Failed(format!("a VM has at most {NIC_SLOTS} interfaces")))?;
+        let nic = Nic { tap, mac };
+        self.vm
+            .attach_nic(slot as u8, nic)
+            .map_err(Error::flatten)?;
+        self.plugged[slot] = true;
+        Ok(Answer::Slot(slot as u8))
+    }
+
+    fn unplug(&mut self, slot: u8) -> Result<Answer> {
+        self.vm.detach_nic(slot).map_err(Error::flatten)?;
+        if let Some(used) = self.plugged.get_mut(usize::from(slot)) {
+            *used = false;
+        }
+        Ok(Answer::Done)
+    }
+}
+
+fn describe(exit: &Exit) -> String {
+    let mut text = format!("the VM ended: {}", exit.reason);
+    let lines: Vec<_> = exit.kernel_log.lines().collect();
+    for line in &lines[lines.len().saturating_sub(LOG_LINES)..] {
+        text.push_str("\n  guest: ");
+        text.extend(line.chars().take(LOG_LINE_CHARS));
+    }
+    text
+}

@@ -1,0 +1,79 @@
+//! The stand-in that started a VM keeps the guest's network a copy of its own namespace.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustix::thread::CapabilitySet;
+
+use super::relay::complain;
+use crate::error::{Context, Error, Result};
+use crate::monitor::{Client, TIME_LIMIT};
+use crate::network::{self, Mirror, Options, Watcher};
+use crate::sys::channel::{Channel, Listener};
+
+pub struct Network {
+    mirror: Mirror,
+    socket: Listener,
+}
+
+impl Network {
+    /// Call this while the host's /dev is in sight.
+    pub fn open(socket: Listener, guest: &runxc_protocol::Container) -> Result<Self> {
+        let raw = CapabilitySet::NET_RAW | CapabilitySet::NET_ADMIN;
+        let allow_spoofing = guest.process.capabilities.bounding & raw.bits() != 0;
+        let mirror = Mirror::open(Options { allow_spoofing }).map_err(Error::flatten)?;
+        Ok(Self { mirror, socket })
+    }
+
+    /// Copies the network now, at each change, and whenever [`sync_network`] asks.
+    pub fn start(self, monitor: &Arc<Client>) -> Result<()> {
+        let on_error = |error| complain(Error::flatten(error));
+        let watcher =
+            Watcher::spawn(self.mirror, monitor.clone(), on_error).map_err(Error::flatten)?;
+        watcher.sync().map_err(|error| {
+            let lost = matches!(error, network::Error::Guest(_)).then(|| monitor.fate());
+            lost.flatten()
+                .map_or_else(|| Error::flatten(error), Error::from)
+        })?;
+        let serve = move || {
+            while let Ok(caller) = self.socket.accept() {
+                let _ = caller.send(
+                    &watcher
+                        .sync()
+                        .map_err(|error| Error::flatten(error).to_string()),
+                );
+            }
+        };
+        std::thread::Builder::new()
+            .spawn(serve)
+            .map(drop)
+            .context("cannot start a thread")
+    }
+}
+
+/// Returns once the guest has every change made so far. A pod's later members have no socket.
+pub fn sync_network(socket: &Path) -> Result<()> {
+    if !socket.exists() {
+        return Ok(());
+    }
+    let answer = Channel::connect(socket, TIME_LIMIT).and_then(|channel| channel.receive());
+    let answer: Result<(), String> = answer.context("cannot reach the container's stand-in")?;
+    answer.map_err(Error::Failed)
+}
+
+impl network::Vm for Client {
+    fn plug(&self, tap: OwnedFd, mac: [u8; 6]) -> io::Result<u8> {
+        Client::plug(self, tap.as_fd(), mac).map_err(io::Error::other)
+    }
+
+    fn unplug(&self, slot: u8) -> io::Result<()> {
+        Client::unplug(self, slot).map_err(io::Error::other)
+    }
+
+    fn connect(&self) -> io::Result<UnixStream> {
+        self.guest(TIME_LIMIT).map_err(io::Error::other)
+    }
+}

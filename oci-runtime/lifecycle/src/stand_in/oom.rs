@@ -1,0 +1,48 @@
+//! Tells the engine of an OOM kill in the guest. Engines never ask the runtime about one: they
+//! watch the host's cgroup, or look for a file.
+
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{FileType, Mode, mknodat};
+
+use super::KILLED;
+use crate::State;
+use crate::monitor::Client;
+use crate::sys::mount::{self, Depth};
+
+pub struct Reporter {
+    /// Podman 4 looks for a file called `oom` there.
+    bundle: Option<OwnedFd>,
+    /// memory.max of the container's cgroup on the host.
+    pub limit_file: Option<OwnedFd>,
+    seen: bool,
+}
+
+impl Reporter {
+    pub fn new(state: &State) -> Self {
+        let manager = state.annotations.get("io.container.manager");
+        let podman = manager.filter(|name| *name == "libpod");
+        Self {
+            bundle: podman.and_then(|_| mount::clone(&state.bundle, Depth::Recursive).ok()),
+            limit_file: None,
+            seen: false,
+        }
+    }
+
+    pub fn note(&mut self) {
+        self.seen = true;
+        if let Some(bundle) = self.bundle.take() {
+            let _ = mknodat(bundle, "oom", FileType::RegularFile, Mode::from(0o644), 0);
+        }
+    }
+
+    /// If the OOM killer ended the container, has the host's end this process in the same way.
+    /// That takes the whole cgroup, so it is done only when no other container needs the monitor.
+    pub fn before_exit(self, status: u8, monitor: &Client) {
+        if let Some(limit) = self.limit_file.filter(|_| self.seen && status == KILLED)
+            && monitor.release().is_ok_and(|last| last)
+        {
+            let _ = rustix::io::write(limit, b"0");
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! What is kept of a container between commands, in ROOT/ID.
+//!
+//! Whatever is made for a container is recorded first, or ends by itself when its maker does. So
+//! `delete --force` can clean up after a command that was killed at any point.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Status;
+use crate::cgroup::Cgroup;
+use crate::config::{self, Boot, Spec, VmSize};
+use crate::error::{Context, Error, Result};
+use crate::sys::process::Process;
+
+/// Raise this when an older runxc would misread a record.
+pub const VERSION: u32 = 1;
+
+const RECORD: &str = "state.json";
+const CONFIG: &str = "config.json";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub version: u32,
+    pub id: String,
+    pub bundle: PathBuf,
+    pub rootfs: PathBuf,
+    pub annotations: BTreeMap<String, String>,
+    pub created: SystemTime,
+    /// As last set. Whether the container has stopped since, its stand-in tells.
+    pub status: Status,
+    pub creator: Process,
+    pub stand_in: Option<Process>,
+    pub cgroup: Cgroup,
+    /// The container's name in the guest, and its folder in the jail. Never reused.
+    pub guest_name: String,
+    pub vm: Option<Vm>,
+}
+
+/// The same in the records of all of a VM's containers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Vm {
+    pub monitor: Process,
+    pub size: VmSize,
+    pub boot: Boot,
+    /// The engine's network namespace, if it gave one.
+    pub network: Option<PathBuf>,
+    pub network_id: FileId,
+}
+
+/// The identity of a file or a namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FileId(u64, u64);
+
+impl FileId {
+    pub fn of(file: &File) -> std::io::Result<Self> {
+        file.metadata()
+            .map(|metadata| Self(metadata.dev(), metadata.ino()))
+    }
+}
+
+impl Record {
+    pub fn current_status(&self) -> Status {
+        let witness = match self.status {
+            Status::Creating => Some(self.creator),
+            _ => self.stand_in,
+        };
+        match witness.is_some_and(Process::is_alive) {
+            true => self.status,
+            false => Status::Stopped,
+        }
+    }
+}
+
+/// A container's folder.
+#[derive(Clone, Debug)]
+pub struct Folder {
+    id: String,
+    path: PathBuf,
+}
+
+/// Keeps other commands from changing the container.
+pub struct Lock(#[expect(dead_code, reason = "closing it unlocks")] File);
+
+impl Folder {
+    pub fn new(root: &Path, id: &str) -> Result<Self> {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "_+-.".contains(c);
+        if !(1..=255).contains(&id.len()) || !id.chars().all(allowed) || id == "." || id == ".." {
+            return Err(Error::InvalidId(id.to_owned()));
+        }
+        Ok(Self {
+            id: id.to_owned(),
+            path: root.join(id),
+        })
+    }
+
+    /// Makes the folder, which must not exist, and locks it.
+    pub fn claim(&self) -> Result<Lock> {
+        let mut builder = DirBuilder::new();
+        builder.mode(0o700);
+        let root = self.path.parent().unwrap_or(&self.path);
+        let made = builder.recursive(true).create(root);
+        made.context(format_args!("cannot make {}", root.display()))?;
+        match builder.recursive(false).create(&self.path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                Err(Error::Exists(self.id.clone()))
+            }
+            made => {
+                made.context(format_args!("cannot make {}", self.path.display()))?;
+                self.lock()
+            }
+        }
+    }
+
+    pub fn lock(&self) -> Result<Lock> {
+        let folder = self.found(File::open(&self.path), "open")?;
+        self.found(folder.lock(), "lock")?;
+        // The holder that we waited for may have deleted it.
+        let current = self.found(
+            File::open(&self.path).and_then(|now| FileId::of(&now)),
+            "open",
+        )?;
+        match FileId::of(&folder).is_ok_and(|locked| locked == current) {
+            true => Ok(Lock(folder)),
+            false => Err(Error::NotFound(self.id.clone())),
+        }
+    }
+
+    pub fn load(&self) -> Result<Record> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let path = self.path.join(RECORD);
+        let text = self.found(fs::read(&path), "read")?;
+        let name = path.to_string_lossy();
+        match config::parse::<Versioned>(&text, &name)?.version {
+            VERSION => config::parse(&text, &name),
+            other => Err(Error::refused(
+                format!("state version {other} of container {}", self.id),
+                format!("this runxc reads version {VERSION}; use the one that created it"),
+            )),
+        }
+    }
+
+    /// Readers take no lock, and see the old record or the new one.
+    pub fn save(&self, record: &Record, _: &Lock) -> Result<()> {
+        let partial = self.path.join("state.new");
+        let text = serde_json::to_vec(record).context("cannot encode the container's state")?;
+        let saved =
+            fs::write(&partial, text).and_then(|()| fs::rename(&partial, self.path.join(RECORD)));
+        self.found(saved, "write")
+    }
+
+    /// Later changes to the bundle must not affect the container.
+    pub fn save_config(&self, text: &[u8]) -> Result<()> {
+        self.found(fs::write(self.path.join(CONFIG), text), "write")
+    }
+
+    pub fn config(&self) -> Result<Spec> {
+        config::parse(
+            &self.found(fs::read(self.path.join(CONFIG)), "read")?,
+            CONFIG,
+        )
+    }
+
+    /// Every container of a VM has a hard link to its monitor's socket.
+    pub fn monitor_socket(&self) -> PathBuf {
+        self.path.join("monitor.sock")
+    }
+
+    /// Only the container that started the VM has one.
+    pub fn network_socket(&self) -> PathBuf {
+        self.path.join("network.sock")
+    }
+
+    /// Removes only what runxc puts there: `--root` may have been given a folder of other things.
+    pub fn remove(&self, _: &Lock) -> Result<()> {
+        let files = [CONFIG, "state.new", RECORD].map(|name| self.path.join(name));
+        for path in [self.monitor_socket(), self.network_socket()]
+            .iter()
+            .chain(&files)
+        {
+            let _ = fs::remove_file(path);
+        }
+        self.found(fs::remove_dir(&self.path), "remove")
+    }
+
+    fn found<T>(&self, result: std::io::Result<T>, verb: &str) -> Result<T> {
+        match result {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                Err(Error::NotFound(self.id.clone()))
+            }
+            other => other.context(format_args!(
+                "cannot {verb} the state in {}",
+                self.path.display()
+            )),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_are_single_names() {
+        for id in ["", ".", "..", "a/b", "a b", "é", &"x".repeat(256)] {
+            assert!(Folder::new(Path::new("/"), id).is_err(), "{id}");
+        }
+        assert!(Folder::new(Path::new("/"), "A.b_c+d-9").is_ok());
+    }
+
+    #[test]
+    fn a_newer_record_is_refused() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = Folder::new(root.path(), "c").unwrap();
+        let _lock = folder.claim().unwrap();
+        assert!(matches!(folder.claim(), Err(Error::Exists(_))));
+        assert!(matches!(folder.load(), Err(Error::NotFound(_))));
+        fs::write(root.path().join("c/state.json"), r#"{"version": 2}"#).unwrap();
+        assert!(
+            folder
+                .load()
+                .unwrap_err()
+                .to_string()
+                .contains("state version 2")
+        );
+    }
+}

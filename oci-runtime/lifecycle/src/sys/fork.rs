@@ -1,0 +1,81 @@
+//! Child processes that go on running this program.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use rustix::process::{Pid, WaitOptions, WaitStatus, waitpid};
+
+use super::checked;
+
+/// The status of a helper that failed, as opposed to one that reports a container's.
+pub const FAILED: u8 = 255;
+
+/// Runs `child` in a new process, which exits with its result. The parent drops `child`, and so
+/// closes the descriptors that were moved into it.
+pub fn fork(child: impl FnOnce() -> u8) -> io::Result<Pid> {
+    if fs::read_dir("/proc/self/task")?.count() != 1 {
+        return Err(io::Error::other("the calling process has several threads"));
+    }
+    // SAFETY: this is the only thread, so the child inherits no lock that another one holds.
+    let pid = checked(unsafe { libc::fork() })?;
+    match Pid::from_raw(pid as i32) {
+        Some(pid) => Ok(pid),
+        None => {
+            // The log's descriptor and path will mean something else here.
+            log::set_max_level(log::LevelFilter::Off);
+            exit(catch_unwind(AssertUnwindSafe(child)).unwrap_or(FAILED))
+        }
+    }
+}
+
+/// Ends the process without running the destructors and exit handlers of its parent.
+pub fn exit(status: u8) -> ! {
+    // SAFETY: _exit has no preconditions.
+    unsafe { libc::_exit(status.into()) }
+}
+
+/// Waits for a child, and returns its status as a shell would.
+pub fn wait(child: Pid) -> io::Result<u8> {
+    let ended = rustix::io::retry_on_intr(|| waitpid(Some(child), WaitOptions::empty()))?;
+    Ok(ended.map_or(FAILED, |(_, status)| shell_status(status)))
+}
+
+pub fn shell_status(status: WaitStatus) -> u8 {
+    let signalled = status.terminating_signal().map(|signal| 128 + signal);
+    status
+        .exit_status()
+        .or(signalled)
+        .map_or(FAILED, |status| status as u8)
+}
+
+/// Points descriptors 0 and 1 at /dev/null, and 2 at `stderr` or /dev/null. Closes all others
+/// but `keep`.
+///
+/// # Safety
+///
+/// Nothing that owns another descriptor may be used or dropped afterwards. That holds in a child
+/// of [`fork`] for all that was not moved into it.
+pub unsafe fn keep_only(keep: &[BorrowedFd], stderr: Option<BorrowedFd>) -> io::Result<()> {
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    match stderr {
+        Some(stderr) => rustix::stdio::dup2_stderr(stderr)?,
+        None => rustix::stdio::dup2_stderr(&null)?,
+    }
+    drop(null);
+
+    let mut keep: Vec<u32> = keep.iter().map(|fd| fd.as_raw_fd() as u32).collect();
+    keep.sort_unstable();
+    let mut first = 3;
+    for kept in keep.into_iter().chain([u32::MAX]) {
+        if kept > first {
+            // SAFETY: the caller has given these descriptors up.
+            checked(unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0) })?;
+        }
+        first = first.max(kept.saturating_add(1));
+    }
+    Ok(())
+}

@@ -1,0 +1,47 @@
+use std::time::Duration;
+
+use runxc_protocol::{ProcessInfo, Reply, Request, Stats};
+
+use crate::error::{Error, Result};
+use crate::monitor::TIME_LIMIT;
+use crate::{Container, Status};
+
+impl Container {
+    /// The container's processes, as the guest tells of them.
+    pub fn processes(&self) -> Result<Vec<ProcessInfo>> {
+        match self.inquire(&Request::Processes {
+            id: self.guest_name(),
+        })? {
+            Reply::Processes(processes) => Ok(processes),
+            _ => Err(unfitting()),
+        }
+    }
+
+    /// The counters of the container's cgroup in the guest.
+    pub fn stats(&self) -> Result<Stats> {
+        match self.inquire(&Request::Stats {
+            id: self.guest_name(),
+        })? {
+            Reply::Stats(stats) => Ok(stats),
+            _ => Err(unfitting()),
+        }
+    }
+
+    /// Waits for the container to stop, and says whether it has.
+    pub fn stops_within(&self, limit: Duration) -> bool {
+        self.record
+            .stand_in
+            .is_none_or(|stand_in| stand_in.ends_within(limit))
+    }
+
+    fn inquire(&self, request: &Request) -> Result<Reply> {
+        if matches!(self.status(), Status::Creating | Status::Stopped) {
+            return Err(Error::NotRunning);
+        }
+        self.while_thawed(|| self.ask(request, TIME_LIMIT))
+    }
+}
+
+fn unfitting() -> Error {
+    Error::Failed("the guest gave an answer that does not fit".into())
+}

@@ -1,0 +1,115 @@
+//! `create` and `run`.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use runxc_lifecycle::{Container, Foreground, Launch};
+
+use crate::global::Global;
+
+/// The options that `create`, `run` and `exec` share.
+#[derive(Args)]
+pub struct Connection {
+    /// Unix socket that receives the master of the process's terminal
+    #[arg(long, value_name = "PATH")]
+    pub console_socket: Option<PathBuf>,
+    /// File that receives the process ID of the stand-in
+    #[arg(long, value_name = "FILE")]
+    pid_file: Option<PathBuf>,
+    /// Pass this many descriptors after stderr to the process
+    #[arg(long, value_name = "N", default_value = "0")]
+    preserve_fds: u32,
+}
+
+impl Connection {
+    pub fn launch(&self, detached: bool) -> Launch {
+        Launch {
+            detached,
+            console_socket: self.console_socket.clone(),
+            preserve_fds: self.preserve_fds,
+            pid_file: self.pid_file.clone(),
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Create {
+    /// Folder that holds config.json
+    #[arg(short, long, value_name = "DIR", default_value = ".")]
+    bundle: PathBuf,
+    #[command(flatten)]
+    connection: Connection,
+    /// Refused: the jail needs pivot_root
+    #[arg(long, hide = true)]
+    no_pivot: bool,
+    /// Accepted for runc's sake: the guest cannot reach the host's keys
+    #[arg(long, hide = true)]
+    no_new_keyring: bool,
+    id: String,
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    create: Create,
+    /// Return once the container has started
+    #[arg(short, long)]
+    detach: bool,
+    /// Do not delete the container when it exits
+    #[arg(long)]
+    keep: bool,
+    /// Accepted for runc's sake
+    #[arg(long, hide = true)]
+    no_subreaper: bool,
+}
+
+impl Create {
+    pub fn create(&self, global: &Global, detached: bool) -> Result<Container> {
+        ensure!(
+            !self.no_pivot,
+            "--no-pivot is not supported: it would leave the host's files in the VM's jail"
+        );
+        let activated =
+            std::env::var("LISTEN_PID").is_ok_and(|pid| pid == std::process::id().to_string());
+        ensure!(
+            !activated,
+            "socket activation is not supported: a VM cannot use the host's sockets"
+        );
+        let stderr = global
+            .debug
+            .then(|| std::io::stderr().as_fd().try_clone_to_owned());
+        let kernel_log = stderr.transpose()?.map(File::from);
+        let launch = self.connection.launch(detached);
+        Ok(global.runtime().create(
+            &self.id,
+            &self.bundle,
+            &launch,
+            global.cgroup_manager(),
+            kernel_log,
+        )?)
+    }
+}
+
+impl Run {
+    pub fn run(self, global: &Global) -> Result<u8> {
+        let foreground = (!self.detach).then(Foreground::begin).transpose()?;
+        let mut container = self.create.create(global, self.detach)?;
+        let pid = container.state().pid;
+        let mut attend = || {
+            let terminal =
+                container.process()?.terminal && self.create.connection.console_socket.is_none();
+            container.start()?;
+            foreground
+                .as_ref()
+                .map_or(Ok(0), |foreground| foreground.wait(pid, terminal))
+        };
+        let status = attend();
+        if status.is_err() || !(self.detach || self.keep) {
+            container.delete()?;
+        }
+        Ok(status?)
+    }
+}

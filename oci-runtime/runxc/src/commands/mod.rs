@@ -1,0 +1,141 @@
+//! One file for each command that is more than a call to the library.
+
+mod create;
+mod events;
+mod exec;
+mod kill;
+mod list;
+mod ps;
+mod spec;
+mod update;
+
+use std::fmt::Display;
+use std::io::{Write, stdout};
+
+use anyhow::{Context, Result};
+use clap::{Subcommand, ValueEnum};
+use runxc_lifecycle::{OCI_VERSION, check_host, features};
+
+use crate::global::Global;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Say whether this host can run X-Containers
+    Check,
+    /// Set a container up from a bundle, ready for `start`
+    Create(create::Create),
+    /// Remove a container that has stopped
+    Delete {
+        /// Kill it if it is running, and succeed if it does not exist
+        #[arg(short, long)]
+        force: bool,
+        id: String,
+    },
+    /// Print a container's counters and OOM kills as lines of JSON
+    Events(events::Events),
+    /// Run another process in a container
+    Exec(exec::Exec),
+    /// Print what this runtime implements
+    Features,
+    /// Send a signal to a container's first process
+    Kill(kill::Kill),
+    /// List the containers
+    List(list::List),
+    /// Freeze a container's processes
+    Pause { id: String },
+    /// List a container's processes
+    Ps(ps::Ps),
+    /// Thaw a paused container
+    Resume { id: String },
+    /// Create and start a container, wait for it, and delete it
+    Run(create::Run),
+    /// Write a config.json to start from
+    Spec(spec::Spec),
+    /// Run the command of a created container
+    Start { id: String },
+    /// Print a container's state
+    State { id: String },
+    /// Change a container's limits
+    Update(update::Update),
+    #[command(skip)]
+    Version,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Table,
+    Json,
+}
+
+impl Command {
+    /// Returns the exit status.
+    pub fn run(self, global: &Global) -> Result<u8> {
+        let runtime = global.runtime();
+        match self {
+            Self::Exec(exec) => return exec.run(&runtime),
+            Self::Run(run) => return run.run(global),
+            Self::Check => {
+                check_host()?;
+                print("This host can run X-Containers.")?;
+            }
+            Self::Create(create) => drop(create.create(global, true)?),
+            Self::Delete { force, id } => runtime.delete(&id, force)?,
+            Self::Events(events) => events.run(&runtime)?,
+            Self::Features => print(format_args!("{:#}", features()))?,
+            Self::Kill(kill) => kill.run(&runtime)?,
+            Self::List(list) => list.run(&runtime)?,
+            Self::Pause { id } => runtime.open(&id)?.pause()?,
+            Self::Ps(ps) => ps.run(&runtime)?,
+            Self::Resume { id } => runtime.open(&id)?.resume()?,
+            Self::Spec(spec) => spec.run()?,
+            Self::Start { id } => runtime.open(&id)?.start()?,
+            Self::State { id } => print(format_args!("{:#}", list::describe(&runtime.open(&id)?)))?,
+            Self::Update(update) => update.run(&runtime)?,
+            Self::Version => print(format_args!(
+                "runxc version {}\nspec: {OCI_VERSION}",
+                env!("CARGO_PKG_VERSION")
+            ))?,
+        }
+        Ok(0)
+    }
+
+    /// As in runc, a failed `exec` stands apart from a process that exits with 1.
+    pub fn failure_status(&self) -> u8 {
+        if matches!(self, Self::Exec(_)) {
+            255
+        } else {
+            1
+        }
+    }
+}
+
+/// Unlike `println!`, does not panic when the reader has gone.
+fn print(text: impl Display) -> Result<()> {
+    stdout()
+        .write_all(format!("{text}\n").as_bytes())
+        .context("cannot write to stdout")
+}
+
+fn print_table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Result<()> {
+    let rows: Vec<_> = [header.map(str::to_owned)]
+        .into_iter()
+        .chain(rows)
+        .collect();
+    let width = |column: usize| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+    };
+    let widths: [usize; N] = std::array::from_fn(width);
+    rows.iter().try_for_each(|row| {
+        let cells = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}   "));
+        print(cells.collect::<String>().trim_end())
+    })
+}
