@@ -1,15 +1,16 @@
 //! Config fragments, and the check that Kconfig kept them.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 
 use crate::files;
 
-/// Values by option name. An option that is not set has the value `n`.
+/// Options and their values. One that is not set has the value `n`.
+///
+/// The order matters: of two options in a `choice`, Kconfig takes the later.
 #[derive(Default)]
-pub struct Config(BTreeMap<String, String>);
+pub struct Config(Vec<(String, String)>);
 
 impl Config {
     /// Merges fragments. A later one overrides an earlier one.
@@ -29,7 +30,7 @@ impl Config {
             let unset = unset.and_then(|rest| Some((rest.strip_suffix(" is not set")?, "n")));
             match unset.or(line.split_once('=')) {
                 Some((name, value)) if name.starts_with("CONFIG_") => {
-                    config.0.insert(name.to_owned(), value.to_owned());
+                    config.set(name, value);
                 }
                 _ if line.is_empty() || line.starts_with('#') => {}
                 _ => bail!("{line:?} is neither an option nor a comment"),
@@ -39,12 +40,24 @@ impl Config {
     }
 
     pub fn merge(&mut self, later: &Self) {
-        self.0.extend(later.0.clone());
+        for (name, value) in &later.0 {
+            self.set(name, value);
+        }
+    }
+
+    fn set(&mut self, name: &str, value: &str) {
+        self.0.retain(|(other, _)| other != name);
+        self.0.push((name.to_owned(), value.to_owned()));
+    }
+
+    fn get(&self, name: &str) -> &str {
+        let option = self.0.iter().find(|(other, _)| other == name);
+        option.map_or("n", |(_, value)| value)
     }
 
     /// The text of a .config file.
     pub fn text(&self) -> String {
-        let line = |(name, value): (_, &String)| match value.as_str() {
+        let line = |(name, value): &(String, String)| match value.as_str() {
             "n" => format!("# {name} is not set\n"),
             _ => format!("{name}={value}\n"),
         };
@@ -55,7 +68,7 @@ impl Config {
     pub fn check_kept_in(&self, result: &Self) -> Result<()> {
         let mut lost = String::new();
         for (name, wanted) in &self.0 {
-            let found = result.0.get(name).map_or("n", String::as_str);
+            let found = result.get(name);
             if found != wanted {
                 lost += &format!("\n  {name} is {found}, not {wanted}");
             }
@@ -78,10 +91,10 @@ mod tests {
     }
 
     #[test]
-    fn a_later_fragment_wins() {
+    fn a_later_fragment_wins_and_is_written_last() {
         let mut merged = config("# CONFIG_A=1 is a comment\nCONFIG_A=y\nCONFIG_B=\"x=y\"\n");
         merged.merge(&config("# CONFIG_A is not set\n"));
-        assert_eq!(merged.text(), "# CONFIG_A is not set\nCONFIG_B=\"x=y\"\n");
+        assert_eq!(merged.text(), "CONFIG_B=\"x=y\"\n# CONFIG_A is not set\n");
         assert!(Config::parse("SMP=y").is_err());
     }
 
