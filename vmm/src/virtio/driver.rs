@@ -30,7 +30,7 @@ pub struct Driver {
     pub memory: Memory,
     pub transport: Arc<Transport>,
     queues: [DriverQueue; 3],
-    turns: (Sender<()>, Receiver<Result<(), ExitReason>>),
+    turns: (Sender<()>, Receiver<Option<Result<(), ExitReason>>>),
 }
 
 #[derive(Clone, Default)]
@@ -69,8 +69,7 @@ impl Driver {
                 let idle = (0..1000)
                     .map(|_| worker.turn(0))
                     .find(|turn| !matches!(turn, Ok(1..)));
-                tell.send(idle.expect("the device never comes to rest").map(drop))
-                    .unwrap();
+                tell.send(idle.map(|turn| turn.map(drop))).unwrap();
             }
         });
         Self {
@@ -206,7 +205,8 @@ impl Driver {
     /// Lets the device run until it has nothing to do.
     pub fn settle(&self) -> Result<(), ExitReason> {
         self.turns.0.send(()).unwrap();
-        self.turns.1.recv().expect("the device panicked")
+        let outcome = self.turns.1.recv().expect("the device panicked");
+        outcome.expect("the device never comes to rest")
     }
 
     /// What the device wrote into the next chain that it has used.

@@ -351,8 +351,7 @@ impl Registers {
                 avail_ring,
                 used_ring,
             });
-            let queue = queue.ok().filter(|queue| queue.is_valid(&**memory));
-            Ok(Some(Ring::new(queue.ok_or(Fault::Layout)?)))
+            Ring::new(queue.map_err(|_| Fault::Layout)?, memory).map(Some)
         };
         self.queues
             .iter()

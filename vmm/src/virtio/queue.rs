@@ -28,13 +28,23 @@ pub struct Ring {
 }
 
 impl Ring {
-    pub fn new(queue: Queue) -> Self {
+    pub fn new(queue: Queue, memory: &Memory) -> Result<Self, Fault> {
+        let (available, used, size) = (
+            queue.avail_ring(),
+            queue.used_ring(),
+            u64::from(queue.size()),
+        );
+        // Where the rings overlap, each answer can be the next request, for ever.
+        let apart = || available + 6 + 2 * size <= used || used + 6 + 8 * size <= available;
+        if !(queue.is_valid(&**memory) && apart()) {
+            return Err(Fault::Layout);
+        }
         let announced = queue.next_used();
-        Self {
+        Ok(Self {
             queue,
             announced,
             budget: 0,
-        }
+        })
     }
 
     fn wants_interrupt(&mut self, memory: &Memory) -> Result<bool, Fault> {

@@ -76,6 +76,7 @@ fn a_queue_of_impossible_shape_ends_the_vm() {
         (QUEUE_ADDRESSES, 8),
         (used_ring, MEMORY as u32 - 16),
         (used_ring + 4, u32::MAX),
+        (used_ring, rings(0)[1] as u32),
     ];
     for (register, value) in cases {
         let mut driver = entropy();
