@@ -88,6 +88,10 @@ const FILES: &[Rule] = &[
     allow(SYS_fsync),
     allow(SYS_fdatasync),
     allow(SYS_syncfs),
+    // Locks, without waiting
+    allow_masked(SYS_flock, 1, LOCK_NB as u32, LOCK_NB as u64),
+    allow_if(SYS_fcntl, 1, F_OFD_SETLK as u64),
+    allow_if(SYS_fcntl, 1, F_OFD_GETLK as u64),
     // Names. Never a device node, nor a whiteout, which is one.
     allow(SYS_mkdirat),
     allow_masked(SYS_mknodat, 2, S_IFMT, S_IFREG as u64),

@@ -2,6 +2,7 @@
 
 mod freshness;
 mod guard;
+mod locks;
 mod nodes;
 mod service;
 mod session;

@@ -9,8 +9,8 @@ use virtio_queue::{DescriptorChain, Queue, QueueT};
 use virtiofsd::descriptor_utils::{Reader, Writer};
 use virtiofsd::filesystem::{FileSystem, FsOptions};
 use virtiofsd::fuse::{
-    BatchForgetIn, ForgetIn, ForgetOne, InHeader, KERNEL_MINOR_VERSION, KERNEL_VERSION, Opcode,
-    OutHeader,
+    BatchForgetIn, ForgetIn, ForgetOne, InHeader, KERNEL_MINOR_VERSION, KERNEL_VERSION, LkIn,
+    Opcode, OutHeader,
 };
 use virtiofsd::server::Server;
 use vm_memory::mmap::MmapRegionBuilder;
@@ -20,7 +20,7 @@ use vm_memory::{
 };
 
 use super::guard::Guard;
-use super::nobody;
+use super::{errno, nobody};
 use crate::memory::Memory;
 use crate::virtio::Fault;
 
@@ -55,27 +55,43 @@ impl Service {
     /// Returns the length of the reply. The descriptors are read afresh here, so
     /// nothing that was learnt of them before may be relied on.
     pub fn answer(&self, chain: DescriptorChain<Memory>) -> Result<usize, Fault> {
-        let mut request = Reader::new(&self.view, chain.clone()).map_err(|_| Fault::Address)?;
+        let request = Reader::new(&self.view, chain.clone()).map_err(|_| Fault::Address)?;
         let mut reply = Writer::new(&self.view, chain).map_err(|_| Fault::Address)?;
         // virtiofsd panics on some requests that leave no room for a reply.
         if reply.available_bytes() < size_of::<OutHeader>() {
             return self.forget(request).map(|()| 0).map_err(|_| Fault::Short);
         }
-        if let Ok(len) = self
-            .server
-            .handle_message::<()>(request.clone(), reply.clone(), None)
-        {
-            return Ok(len);
-        }
-        let header = OutHeader {
-            len: size_of::<OutHeader>() as u32,
-            error: -libc::EINVAL,
-            unique: request
-                .read_obj::<InHeader>()
-                .map_err(|_| Fault::Short)?
-                .unique,
+        let mut body = request.clone();
+        let header: InHeader = body.read_obj().map_err(|_| Fault::Short)?;
+        let outcome = match Opcode::try_from(header.opcode) {
+            Ok(opcode @ (Opcode::Getlk | Opcode::Setlk | Opcode::Setlkw)) => {
+                self.lock(opcode, body)
+            }
+            _ => match self
+                .server
+                .handle_message::<()>(request, reply.clone(), None)
+            {
+                Ok(len) => return Ok(len),
+                Err(_) => Err(errno(libc::EINVAL)),
+            },
         };
-        reply.write(header.as_slice()).map_err(|_| Fault::Short)
+        let (error, body) = match outcome {
+            Ok(body) => (0, body),
+            Err(error) => (-error.raw_os_error().unwrap_or(libc::EINVAL), Vec::new()),
+        };
+        let (len, unique) = ((size_of::<OutHeader>() + body.len()) as u32, header.unique);
+        let message = [OutHeader { len, error, unique }.as_slice(), &body].concat();
+        reply.write(&message).map_err(|_| Fault::Short)
+    }
+
+    /// virtiofsd has no locks.
+    fn lock(&self, opcode: Opcode, mut body: Reader) -> io::Result<Vec<u8>> {
+        let request = body.read_obj::<LkIn>()?.into();
+        let mut session = self.guard.session();
+        match opcode {
+            Opcode::Getlk => Ok(session.test_lock(request)?.as_slice().into()),
+            _ => session.set_lock(request).map(|()| Vec::new()),
+        }
     }
 
     /// Does what the guest's FUSE_INIT did. The server keeps the options that

@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use virtiofsd::filesystem::{Context, FileSystem, FsOptions, OpenOptions, SetattrValid};
-use virtiofsd::fuse::SetattrIn;
+use virtiofsd::fuse::{FileLock, SetattrIn};
 use virtiofsd::passthrough::PassthroughFs;
 
+use super::locks::{Locks, Request};
 use super::nodes::{Node, Nodes, stale};
 use super::{Limits, errno, nobody};
 use crate::virtio::state::{State, StateError};
@@ -20,6 +21,7 @@ const MAX_RETRYING: usize = 1024;
 pub struct Session {
     backend: Arc<PassthroughFs>,
     pub nodes: Nodes,
+    locks: Locks,
     handles: BTreeMap<u64, Handle>,
     next_handle: u64,
     max_handles: usize,
@@ -39,6 +41,12 @@ pub struct Handle {
     flags: u32,
 }
 
+impl Handle {
+    pub fn access(self) -> i32 {
+        self.flags as i32 & libc::O_ACCMODE
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct FsState {
     pub capable: Option<u64>,
@@ -46,6 +54,7 @@ pub struct FsState {
     next_handle: u64,
     /// Handle, node and open flags.
     handles: Vec<(u64, u64, u32)>,
+    pub locks: Vec<Request>,
 }
 
 impl State for FsState {
@@ -57,6 +66,7 @@ impl Session {
     pub fn new(backend: Arc<PassthroughFs>, limits: Limits) -> Self {
         Self {
             nodes: Nodes::new(backend.clone(), limits.nodes, limits.idle_descriptors),
+            locks: Locks::new(backend.clone()),
             backend,
             handles: BTreeMap::new(),
             next_handle: 0,
@@ -75,6 +85,7 @@ impl Session {
     }
 
     pub fn end(&mut self) {
+        self.locks = Locks::new(self.backend.clone());
         self.backend.destroy();
         self.nodes.clear();
         self.handles.clear();
@@ -168,9 +179,18 @@ impl Session {
             node, inode, inner, ..
         } = self.handle(handle)?;
         self.handles.remove(&handle);
+        self.locks.release(node, handle);
         self.nodes.unpin(node);
         self.backend
             .release(nobody(), inode, 0, inner, false, false, None)
+    }
+
+    pub fn set_lock(&mut self, request: Request) -> io::Result<()> {
+        self.locks.set(self.handle(request.handle)?, request)
+    }
+
+    pub fn test_lock(&self, request: Request) -> io::Result<FileLock> {
+        self.locks.test(self.handle(request.handle)?, request)
     }
 
     /// The handle, for a change to the file's contents.
@@ -204,6 +224,7 @@ impl Session {
             capable: self.capable.map(|capable| capable.bits()),
             nodes: self.nodes.save(),
             next_handle: self.next_handle,
+            locks: self.locks.save(),
             handles: self
                 .handles
                 .iter()
@@ -230,7 +251,11 @@ impl Session {
             let handle = self.handles.remove(&opened).ok_or_else(damaged)?;
             self.handles.insert(id, handle);
         }
-        Ok(())
+        let retaken = state
+            .locks
+            .into_iter()
+            .try_for_each(|lock| self.set_lock(lock));
+        retaken.map_err(|_| StateError::Unavailable("a lock that the guest holds cannot be taken"))
     }
 }
 

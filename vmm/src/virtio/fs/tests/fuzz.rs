@@ -76,6 +76,9 @@ fn request(rng: &mut Rng, nodes: &[u64], handles: &[u64]) -> Vec<u8> {
             CopyFileRange,
             TmpFile,
             Ioctl,
+            Setlk,
+            Setlk,
+            Getlk,
         ],
     );
     let words = |words: &[u64]| {
@@ -150,6 +153,14 @@ fn request(rng: &mut Rng, nodes: &[u64], handles: &[u64]) -> Vec<u8> {
         .concat(),
         Setxattr => [words(&[second.len() as u64, 0]), name, second].concat(),
         Getxattr | Listxattr => [words(&[size.into()]), name].concat(),
+        Setlk | Getlk => words(&[
+            fh,
+            rng.u64(..3),
+            offset,
+            number(rng),
+            rng.u64(..3),
+            rng.u64(..2),
+        ]),
         Fallocate => words(&[fh, offset, size.into(), rng.u64(..4)]),
         CopyFileRange => words(&[fh, offset, other, fh_out, number(rng), size.into(), 0]),
         _ => words(&[fh, offset, rng.u64(..5), 0]),

@@ -3,6 +3,7 @@
 mod behaviour;
 mod confinement;
 mod fuzz;
+mod locks;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};

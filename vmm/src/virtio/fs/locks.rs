@@ -1,0 +1,372 @@
+//! The guest's file locks, taken on the host so that they bind other VMs and the
+//! host's processes too. Nothing waits here: X-LibOS asks again.
+//!
+//! A `flock` belongs to an open file, which has a descriptor here already. A
+//! record lock belongs to a process of the guest, so each gets a descriptor of
+//! its own and takes open file description locks on that.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use virtiofsd::filesystem::{FileSystem, ZeroCopyWriter};
+use virtiofsd::fuse::{FileLock, LK_FLOCK, LkIn};
+use virtiofsd::oslib::ReadvFlags;
+use virtiofsd::passthrough::PassthroughFs;
+
+use super::session::Handle;
+use super::{errno, nobody};
+use crate::error::os_result;
+
+/// The host's kernel charges the memory of a lock to no cgroup.
+pub const MAX_RANGES: usize = 8192;
+const MAX_OWNERS: usize = 1024;
+const END: u64 = i64::MAX as u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub handle: u64,
+    /// None for `flock`.
+    pub owner: Option<u64>,
+    pub range: Range,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Range {
+    pub start: u64,
+    /// Inclusive.
+    pub end: u64,
+    /// F_RDLCK, F_WRLCK or F_UNLCK.
+    pub kind: i32,
+}
+
+impl From<LkIn> for Request {
+    fn from(
+        LkIn {
+            fh,
+            owner,
+            lk,
+            lk_flags,
+            ..
+        }: LkIn,
+    ) -> Self {
+        Self {
+            handle: fh,
+            owner: (lk_flags & LK_FLOCK == 0).then_some(owner),
+            range: Range {
+                start: lk.start,
+                end: lk.end,
+                kind: lk.type_ as i32,
+            },
+        }
+    }
+}
+
+pub struct Locks {
+    backend: Arc<PassthroughFs>,
+    /// By node and the guest's number for the owner.
+    owners: BTreeMap<(u64, u64), Owner>,
+    ranges: usize,
+    /// By handle.
+    flocks: BTreeMap<u64, Range>,
+}
+
+struct Owner {
+    file: Description,
+    /// The handle that it used last. A process that closes a file loses its locks
+    /// on it, so the owner ends with this handle.
+    handle: u64,
+    held: Vec<Range>,
+}
+
+/// A file that is open in virtiofsd, and unknown to the guest.
+struct Description {
+    backend: Arc<PassthroughFs>,
+    inode: u64,
+    inner: u64,
+    access: i32,
+}
+
+impl Locks {
+    pub fn new(backend: Arc<PassthroughFs>) -> Self {
+        Self {
+            backend,
+            owners: BTreeMap::new(),
+            ranges: 0,
+            flocks: BTreeMap::new(),
+        }
+    }
+
+    /// Takes, changes or drops a lock, or fails with EAGAIN.
+    pub fn set(
+        &mut self,
+        file: Handle,
+        Request {
+            handle,
+            owner,
+            range,
+        }: Request,
+    ) -> io::Result<()> {
+        let Some(owner) = owner else {
+            return self.flock(file, handle, range);
+        };
+        let mut lock = range.to_flock()?;
+        let key = (file.node, owner);
+        let old = self.owners.get(&key).map_or(&[][..], |owner| &owner.held);
+        if old.is_empty() && range.kind == libc::F_UNLCK {
+            return Ok(());
+        }
+        let held = range.laid_over(old);
+        let ranges = self.ranges - old.len() + held.len();
+        if ranges > MAX_RANGES {
+            return Err(errno(libc::ENOLCK));
+        }
+        let owner = self.owner(key, file, handle, range.kind)?;
+        owner.file.control(libc::F_OFD_SETLK, &mut lock)?;
+        (owner.held, owner.handle) = (held, handle);
+        self.ranges = ranges;
+        Ok(())
+    }
+
+    /// An owner whose descriptor is open for this kind of lock.
+    fn owner(
+        &mut self,
+        key: (u64, u64),
+        file: Handle,
+        handle: u64,
+        kind: i32,
+    ) -> io::Result<&mut Owner> {
+        let unfit = match kind {
+            libc::F_RDLCK => libc::O_WRONLY,
+            libc::F_WRLCK => libc::O_RDONLY,
+            _ => -1,
+        };
+        if file.access() == unfit {
+            return Err(errno(libc::EBADF));
+        }
+        if self
+            .owners
+            .get(&key)
+            .is_none_or(|owner| owner.file.access == unfit)
+        {
+            if self.owners.len() >= MAX_OWNERS {
+                self.owners.retain(|_, owner| !owner.held.is_empty());
+            }
+            if self.owners.len() >= MAX_OWNERS && !self.owners.contains_key(&key) {
+                return Err(errno(libc::ENOLCK));
+            }
+            // Not for writing unless the guest has it so: that would copy it up in an overlay.
+            let open = |access| Description::open(&self.backend, file.inode, access);
+            let new = match file.access() {
+                libc::O_RDONLY => open(libc::O_RDONLY),
+                access => open(libc::O_RDWR).or_else(|_| open(access)),
+            }?;
+            // An owner that could only read has only read locks, which both can hold.
+            let held = self
+                .owners
+                .get(&key)
+                .map_or(Vec::new(), |owner| owner.held.clone());
+            for range in &held {
+                new.control(libc::F_OFD_SETLK, &mut range.to_flock()?)?;
+            }
+            self.owners.insert(
+                key,
+                Owner {
+                    file: new,
+                    handle,
+                    held,
+                },
+            );
+        }
+        self.owners.get_mut(&key).ok_or_else(|| errno(libc::ENOLCK))
+    }
+
+    fn flock(&mut self, file: Handle, handle: u64, range: Range) -> io::Result<()> {
+        let operation = match range.kind {
+            libc::F_RDLCK => libc::LOCK_SH,
+            libc::F_WRLCK => libc::LOCK_EX,
+            libc::F_UNLCK => libc::LOCK_UN,
+            _ => return Err(errno(libc::EINVAL)),
+        };
+        self.flocks.remove(&handle);
+        if range.kind != libc::F_UNLCK && self.flocks.len() >= MAX_RANGES {
+            return Err(errno(libc::ENOLCK));
+        }
+        // SAFETY: flock takes no pointer.
+        let flock = |fd| unsafe { libc::flock(fd, operation | libc::LOCK_NB) };
+        with_descriptor(&self.backend, file.inode, file.inner, flock)?;
+        if range.kind != libc::F_UNLCK {
+            self.flocks.insert(handle, range);
+        }
+        Ok(())
+    }
+
+    /// A record lock that is in the way, or one of the kind F_UNLCK.
+    pub fn test(&self, file: Handle, request: Request) -> io::Result<FileLock> {
+        let mut lock = request.range.to_flock()?;
+        let owner = request
+            .owner
+            .and_then(|owner| self.owners.get(&(file.node, owner)));
+        let inner = owner.map_or(file.inner, |owner| owner.file.inner);
+        control(
+            &self.backend,
+            file.inode,
+            inner,
+            libc::F_OFD_GETLK,
+            &mut lock,
+        )?;
+        Ok(FileLock {
+            start: lock.l_start as u64,
+            end: if lock.l_len == 0 {
+                END
+            } else {
+                (lock.l_start + (lock.l_len - 1)) as u64
+            },
+            type_: lock.l_type as u32,
+            // The holder has no PID in the guest.
+            pid: 0,
+        })
+    }
+
+    pub fn release(&mut self, node: u64, handle: u64) {
+        self.flocks.remove(&handle);
+        let of_node = (node, 0)..=(node, u64::MAX);
+        for (_, owner) in self
+            .owners
+            .extract_if(of_node, |_, owner| owner.handle == handle)
+        {
+            self.ranges -= owner.held.len();
+        }
+    }
+
+    /// The requests that would take every lock again.
+    pub fn save(&self) -> Vec<Request> {
+        let flocks = self.flocks.iter().map(|(&handle, &range)| Request {
+            handle,
+            owner: None,
+            range,
+        });
+        let records = self.owners.iter().flat_map(|(&(_, id), owner)| {
+            let (handle, held) = (owner.handle, &owner.held);
+            held.iter().map(move |&range| Request {
+                handle,
+                owner: Some(id),
+                range,
+            })
+        });
+        flocks.chain(records).collect()
+    }
+}
+
+impl Range {
+    fn to_flock(self) -> io::Result<libc::flock> {
+        let is_kind = matches!(self.kind, libc::F_RDLCK | libc::F_WRLCK | libc::F_UNLCK);
+        if !is_kind || self.start > self.end || self.end > END {
+            return Err(errno(libc::EINVAL));
+        }
+        Ok(libc::flock {
+            l_type: self.kind as i16,
+            l_whence: libc::SEEK_SET as i16,
+            l_start: self.start as i64,
+            l_len: if self.end == END {
+                0
+            } else {
+                (self.end - self.start + 1) as i64
+            },
+            l_pid: 0,
+        })
+    }
+
+    /// What an owner holds after this request, split and joined as the kernel does it.
+    fn laid_over(mut self, held: &[Range]) -> Vec<Range> {
+        let mut result = Vec::with_capacity(held.len() + 2);
+        for &old in held {
+            if old.kind == self.kind && old.start <= self.end + 1 && self.start <= old.end + 1 {
+                (self.start, self.end) = (self.start.min(old.start), self.end.max(old.end));
+                continue;
+            }
+            if old.start < self.start {
+                result.push(Range {
+                    end: old.end.min(self.start - 1),
+                    ..old
+                });
+            }
+            if old.end > self.end {
+                result.push(Range {
+                    start: old.start.max(self.end + 1),
+                    ..old
+                });
+            }
+        }
+        result.extend(Some(self).filter(|range| range.kind != libc::F_UNLCK));
+        result
+    }
+}
+
+impl Description {
+    fn open(backend: &Arc<PassthroughFs>, inode: u64, access: i32) -> io::Result<Self> {
+        let inner = backend.open(nobody(), inode, false, access as u32)?.0;
+        let inner = inner.ok_or_else(|| errno(libc::EIO))?;
+        Ok(Self {
+            backend: backend.clone(),
+            inode,
+            inner,
+            access,
+        })
+    }
+
+    fn control(&self, command: i32, lock: &mut libc::flock) -> io::Result<()> {
+        control(&self.backend, self.inode, self.inner, command, lock)
+    }
+}
+
+impl Drop for Description {
+    fn drop(&mut self) {
+        let _ = self
+            .backend
+            .release(nobody(), self.inode, 0, self.inner, false, false, None);
+    }
+}
+
+fn control(
+    backend: &PassthroughFs,
+    inode: u64,
+    inner: u64,
+    command: i32,
+    lock: &mut libc::flock,
+) -> io::Result<()> {
+    // SAFETY: both lock commands take a pointer to one flock.
+    with_descriptor(backend, inode, inner, |fd| unsafe {
+        libc::fcntl(fd, command, &raw mut *lock)
+    })
+}
+
+/// Makes a libc call on the descriptor of a handle. virtiofsd shows that only to
+/// the sink of a read.
+fn with_descriptor(
+    backend: &PassthroughFs,
+    inode: u64,
+    inner: u64,
+    call: impl FnMut(i32) -> i32,
+) -> io::Result<()> {
+    struct Sink<F>(F);
+
+    impl<F: FnMut(i32) -> i32> ZeroCopyWriter for Sink<F> {
+        fn read_from_file_at(
+            &mut self,
+            file: &File,
+            _: usize,
+            _: u64,
+            _: Option<ReadvFlags>,
+        ) -> io::Result<usize> {
+            os_result(self.0(file.as_raw_fd())).map(|_| 0)
+        }
+    }
+
+    backend
+        .read(nobody(), inode, inner, Sink(call), 0, 0, None, 0)
+        .map(drop)
+}
