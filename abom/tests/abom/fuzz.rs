@@ -1,6 +1,6 @@
 //! Mutation fuzzing of the core and the ELF scanner.
 //!
-//! A short seeded run by default. `ABOM_FUZZ_SECONDS=600` makes each target run that long.
+//! A short seeded run by default. `RUNXC_FUZZ_SECONDS=600` makes each target run that long.
 
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ use crate::oracle::{check_decoding, check_site};
 const PAGE: usize = 4096;
 
 fn fuzz(rounds: u64, mut round: impl FnMut(&mut Rng)) {
-    let seconds = std::env::var("ABOM_FUZZ_SECONDS").map_or(0, |text| text.parse().unwrap());
+    let seconds = std::env::var("RUNXC_FUZZ_SECONDS").map_or(0, |text| text.parse().unwrap());
     let end = Instant::now() + Duration::from_secs(seconds);
     let mut random = Rng::with_seed(4);
     let mut done = 0;

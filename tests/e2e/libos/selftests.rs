@@ -1,0 +1,76 @@
+//! The kernel's own selftests give the same result in ring 0 as in ring 3.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use runxc_tests::*;
+
+use super::{privileged, with_tmpfs};
+
+/// docs/compatibility.md gives the reasons to users.
+const DIFFERENCES: [(&str, &str); 2] = [
+    ("iopl", "OUT and CLI do not fault in ring 0"),
+    ("ioperm", "OUT does not fault in ring 0"),
+];
+
+/// A test's exit status, and its verdicts without the text that follows them.
+#[derive(Debug, PartialEq)]
+struct Outcome {
+    status: i32,
+    verdicts: BTreeMap<&'static str, usize>,
+}
+
+fn outcome(status: &str, output: &str) -> Outcome {
+    let count = |mark| (mark, output.lines().filter(|l| l.starts_with(mark)).count());
+    Outcome {
+        status: status.parse().unwrap(),
+        verdicts: ["ok ", "not ok ", "[OK]", "[FAIL]"].map(count).into(),
+    }
+}
+
+fn run(mode: Mode) -> BTreeMap<String, (Outcome, String)> {
+    let container = privileged(with_tmpfs(Container::system()))
+        .bind(prepared("libos").join("selftests"), "/selftests", "ro")
+        .mode(mode)
+        .cpus(2)
+        .memory_mib(1024)
+        .args(&["sh", "-c", include_str!("selftests.sh")]);
+    let limit = Duration::from_secs(if is_full() { 3600 } else { 600 });
+    let printed = container.spawn().wait_within(limit).ok();
+
+    let (mut results, mut output) = (BTreeMap::new(), String::new());
+    for line in printed.lines() {
+        match line.strip_prefix("== ").and_then(|end| end.split_once(' ')) {
+            Some((name, status)) => {
+                let output = std::mem::take(&mut output);
+                results.insert(name.to_owned(), (outcome(status, &output), output));
+            }
+            None => output += &format!("{line}\n"),
+        }
+    }
+    results
+}
+
+#[test]
+fn agree_with_ring_3() {
+    let control = run(Mode::Ring3);
+    let passing = control.values().filter(|(seen, _)| seen.status == 0);
+    assert!(passing.count() > control.len() * 3 / 4, "{control:#?}");
+
+    let mut surprises = String::new();
+    for mode in [Mode::NoAbom, Mode::Eager] {
+        let results = run(mode);
+        for (name, (expected, _)) in &control {
+            let (seen, output) = &results[name];
+            let reason = DIFFERENCES.iter().find(|(listed, _)| listed == name);
+            println!(
+                "{name}: {expected:?} in ring 3; {mode:?} agrees: {}",
+                seen == expected
+            );
+            if (seen == expected) == reason.is_some() {
+                surprises += &format!("{name} ({reason:?}) in {mode:?}: {seen:?}\n{output}\n");
+            }
+        }
+    }
+    assert!(surprises.is_empty(), "{surprises}");
+}
