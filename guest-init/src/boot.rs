@@ -46,9 +46,9 @@ pub fn prepare() -> Result<()> {
 fn leave_initial_root() -> Result<()> {
     // The running program stays in memory, and nothing else needs the file.
     let _ = fs::remove_file("/init");
-    fs::create_dir_all("/next")?;
-    mount_bind("/", "/next")?;
-    chdir("/next")?;
+    fs::create_dir_all(rootfs::NEXT_ROOT)?;
+    mount_bind("/", rootfs::NEXT_ROOT)?;
+    chdir(rootfs::NEXT_ROOT)?;
     mount_move(".", "/")?;
     Ok(chroot(".")?)
 }

@@ -12,17 +12,19 @@ mod shared_tmpfs;
 
 use std::fs;
 use std::io::ErrorKind;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use runxc_protocol::{Container, Mount};
+use runxc_protocol::{Container, Mount, MountSource};
+use rustix::fs::{CWD, ResolveFlags};
 use rustix::mount::{
-    MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_bind, mount_bind_recursive,
-    mount_change, unmount,
+    MountFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags, mount, mount_bind,
+    mount_bind_recursive, mount_change, move_mount, unmount,
 };
-use rustix::process::{chdir, pivot_root};
+use rustix::process::{chdir, chroot, fchdir, pivot_root};
 
-use self::mounts::{Pending, make_read_only};
+use self::mounts::{Pending, clone_mount, destination, make_read_only, open_source};
 pub use self::shared_tmpfs::SharedTmpfs;
 use crate::cgroup::counter;
 use crate::process::OpenTerminal;
@@ -31,25 +33,44 @@ use crate::sys;
 /// Where guest-init has the host's share.
 pub const SHARE: &str = "/share";
 
+/// An empty directory, on which a root is put together.
+pub const NEXT_ROOT: &str = "/next";
+
 /// The caller must have a mount namespace of its own.
 pub fn enter(spec: &Container, shared: &SharedTmpfs, open_terminal: OpenTerminal) -> Result<()> {
+    let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+    mount_change("/", private)?;
+    let open = |path: &Path| open_source(CWD, path, ResolveFlags::empty());
+    let outer_root = open(Path::new("/"))?;
+    let tree = open(&Path::new(SHARE).join(&spec.root)).context("open the container's root")?;
     let mut pending = Vec::new();
     for mount in &spec.mounts {
-        pending.push(Pending::new(mount, shared).with_context(|| mounts::failure(mount))?);
+        pending.push(Pending::new(mount, &tree, shared).with_context(|| mounts::failure(mount))?);
     }
-    change_root(&Path::new(SHARE).join(&spec.root)).context("enter the container's root")?;
-    let mut volumes = Vec::new();
-    for mount in &mut pending {
-        volumes.extend(mount.lift_volume()?);
-    }
-    let covers_dev = |mount: &Mount| Path::new("/").join(&mount.destination) == Path::new("/dev");
-    if !spec.mounts.iter().any(covers_dev) {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
+    move_mount(clone_mount(&tree)?, "", CWD, NEXT_ROOT, flags)?;
+    chdir(NEXT_ROOT)?;
+    chroot(".")?;
+
+    let is_volume = |mount: &&Mount| mount.source == MountSource::Volume;
+    let volumes: Vec<_> = spec
+        .mounts
+        .iter()
+        .filter(is_volume)
+        .map(destination)
+        .collect();
+    if !spec
+        .mounts
+        .iter()
+        .any(|m| destination(m) == Path::new("/dev"))
+    {
         devices::mount_dev().context("mount /dev")?;
     }
     let mut read_only_later = Vec::new();
     for mount in pending {
         read_only_later.extend(mount.attach(&volumes)?);
     }
+    leave(outer_root).context("enter the container's root")?;
     devices::populate(&spec.devices)?;
     if let Some(terminal) = open_terminal()? {
         let console = paths::make_file(Path::new("/dev/console"))?;
@@ -80,12 +101,11 @@ pub fn enter(spec: &Container, shared: &SharedTmpfs, open_terminal: OpenTerminal
     Ok(())
 }
 
-fn change_root(root: &Path) -> Result<()> {
-    let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
-    mount_change("/", private)?;
-    chdir(root)?;
-    mount_bind_recursive(".", "/next")?;
-    chdir("/next")?;
+/// Turns the chroot, which kept the sources of mounts at hand, into the namespace's root.
+fn leave(outer_root: OwnedFd) -> Result<()> {
+    fchdir(outer_root)?;
+    chroot(".")?;
+    chdir(NEXT_ROOT)?;
     pivot_root(".", ".")?;
     unmount(".", UnmountFlags::DETACH)?;
     Ok(chdir("/")?)

@@ -1,15 +1,14 @@
 //! The mounts of config.json.
 
 use std::ffi::CString;
-use std::fs;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use runxc_protocol::{Mount, MountSource};
-use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, openat2, stat};
+use rustix::io::Errno;
 use rustix::mount::{
     MountFlags, MoveMountFlags, OpenTreeFlags, mount_change, move_mount, open_tree,
 };
@@ -23,8 +22,12 @@ pub struct Pending<'a> {
     mount: &'a Mount,
     destination: PathBuf,
     options: Options,
-    /// What to bind, detached so that it outlives the change of root and later mounts.
-    tree: Option<OwnedFd>,
+    /// What to bind. It lies outside the container's root.
+    source: Option<OwnedFd>,
+}
+
+pub fn destination(mount: &Mount) -> PathBuf {
+    Path::new("/").join(&mount.destination)
 }
 
 pub fn failure(mount: &Mount) -> String {
@@ -37,28 +40,26 @@ pub fn failure(mount: &Mount) -> String {
 }
 
 impl<'a> Pending<'a> {
-    /// Call before the root changes.
-    pub fn new(mount: &'a Mount, shared: &SharedTmpfs) -> Result<Self> {
-        let outside = match &mount.source {
-            MountSource::Share(path) => Some(Path::new(SHARE).join(path)),
-            MountSource::SharedTmpfs { key, .. } => shared.path(key),
-            MountSource::Volume | MountSource::Kernel { .. } => None,
+    /// Call before the root changes. `tree` is the container's directory in the share.
+    pub fn new(mount: &'a Mount, tree: &OwnedFd, shared: &SharedTmpfs) -> Result<Self> {
+        let destination = destination(mount);
+        let outside = |path: PathBuf| open_source(CWD, &path, ResolveFlags::empty());
+        let source = match &mount.source {
+            MountSource::Volume => Some(open_source(
+                tree.as_fd(),
+                &destination,
+                ResolveFlags::IN_ROOT,
+            )),
+            MountSource::Share(path) => Some(outside(Path::new(SHARE).join(path))),
+            MountSource::SharedTmpfs { key, .. } => shared.path(key).map(outside),
+            MountSource::Kernel { .. } => None,
         };
         Ok(Self {
             mount,
-            destination: Path::new("/").join(&mount.destination),
+            destination,
             options: Options::parse(&mount.options),
-            tree: outside.as_deref().map(clone_tree).transpose()?,
+            source: source.transpose()?,
         })
-    }
-
-    /// Call after the root has changed, and before anything is mounted. Returns where a volume is.
-    pub fn lift_volume(&mut self) -> Result<Option<PathBuf>> {
-        if self.mount.source != MountSource::Volume {
-            return Ok(None);
-        }
-        self.tree = Some(clone_tree(&self.destination).with_context(|| failure(self.mount))?);
-        Ok(Some(self.destination.clone()))
     }
 
     /// Returns the mount's path if it is to be read-only, but has yet to be filled.
@@ -68,8 +69,8 @@ impl<'a> Pending<'a> {
     }
 
     fn try_attach(&self, volumes: &[PathBuf]) -> Result<Option<PathBuf>> {
-        let (place, read_only_later) = match (&self.tree, &self.mount.source) {
-            (Some(tree), _) => (self.bind(tree)?, false),
+        let (place, read_only_later) = match (&self.source, &self.mount.source) {
+            (Some(source), _) => (self.bind(source)?, false),
             (None, MountSource::Kernel { fs_type, source }) => {
                 self.create(fs_type, source, volumes)?
             }
@@ -82,7 +83,8 @@ impl<'a> Pending<'a> {
         Ok(read_only_later.then_some(place))
     }
 
-    fn bind(&self, tree: &OwnedFd) -> Result<PathBuf> {
+    fn bind(&self, source: &OwnedFd) -> Result<PathBuf> {
+        let tree = &clone_mount(source)?;
         let place = match FileType::from_raw_mode(rustix::fs::fstat(tree)?.st_mode) {
             FileType::Directory => paths::make_dir(&self.destination)?,
             _ => paths::make_file(&self.destination)?,
@@ -98,9 +100,8 @@ impl<'a> Pending<'a> {
         let (mut flags, mut data) = (self.options.flags(), self.options.data.clone());
         let is_tmpfs = fs_type == "tmpfs";
         let has_mode = data.iter().any(|word| word.starts_with("mode="));
-        if let Some(Ok(covered)) = (is_tmpfs && !has_mode).then(|| fs::metadata(&self.destination))
-        {
-            data.push(format!("mode={:o}", covered.mode() & 0o7777));
+        if let Some(Ok(covered)) = (is_tmpfs && !has_mode).then(|| stat(&self.destination)) {
+            data.push(format!("mode={:o}", covered.st_mode & 0o7777));
         }
         // A tmpfs may have devices, copied files or mount points still to come.
         let read_only_later = is_tmpfs && flags.contains(MountFlags::RDONLY);
@@ -127,11 +128,30 @@ impl<'a> Pending<'a> {
     }
 }
 
-fn clone_tree(path: &Path) -> Result<OwnedFd> {
+/// Only a request for a directory enters a mount of the host, which the guest attaches on demand.
+pub fn open_source(dir: BorrowedFd, path: &Path, resolve: ResolveFlags) -> Result<OwnedFd> {
+    let open = |more| loop {
+        match openat2(
+            dir,
+            path,
+            OFlags::PATH | OFlags::CLOEXEC | more,
+            Mode::empty(),
+            resolve,
+        ) {
+            // Another container mounted or renamed something meanwhile.
+            Err(Errno::AGAIN) => {}
+            result => break result,
+        }
+    };
+    Ok(open(OFlags::DIRECTORY).or_else(|_| open(OFlags::empty()))?)
+}
+
+/// The host's mounts below it come along, on demand.
+pub fn clone_mount(source: &OwnedFd) -> Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_RECURSIVE;
-    Ok(open_tree(CWD, path, flags)?)
+        | OpenTreeFlags::AT_EMPTY_PATH;
+    Ok(open_tree(source, "", flags)?)
 }
 
 pub fn make_read_only(path: &Path) -> Result<()> {

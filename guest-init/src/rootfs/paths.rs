@@ -29,9 +29,10 @@ pub fn make_file(path: &Path) -> io::Result<PathBuf> {
 /// A link that leads nowhere gets its target made: images link /etc/resolv.conf into /run. The
 /// kernel reports a loop of links as such, which ends the recursion.
 fn make(path: &Path, create: fn(&Path) -> io::Result<()>) -> io::Result<PathBuf> {
-    match fs::metadata(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => {}
-        found => return found.map(|_| path.to_owned()),
+    // Unlike statx, this does not attach a mount of the host that is about to be covered.
+    match rustix::fs::stat(path) {
+        Err(rustix::io::Errno::NOENT) => {}
+        found => return Ok(found.map(|_| path.to_owned())?),
     }
     let parent = make_dir(path.parent().ok_or(ErrorKind::NotFound)?)?;
     let Some(name) = path.file_name() else {
