@@ -20,9 +20,9 @@ const E820_RAM: u32 = 1;
 const MAX_COMMAND_LINE: usize = 2047;
 
 /// A panic resets the machine at once, and as a warm reboot, which tells it from
-/// a clean end.
-const PARAMETERS: &str =
-    "console=ttyS0 earlycon=uart8250,io,0x3f8 panic=-1 reboot=k,panic_warm no_timer_check";
+/// a clean end. An interrupt always means a used buffer, so X-LibOS need not ask.
+const PARAMETERS: &str = "console=ttyS0 earlycon=uart8250,io,0x3f8 panic=-1 reboot=k,panic_warm no_timer_check \
+     virtio_mmio.used_buffers_only=1";
 
 pub fn command_line(devices: usize, verbose: bool, extra: &str) -> Result<String, Error> {
     // First, so that it also holds for the early console.

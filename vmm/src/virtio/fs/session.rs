@@ -80,8 +80,9 @@ impl Session {
         self.end();
         let wanted = self.backend.init(capable)?;
         self.capable = Some(capable);
-        // Spares the guest a look at security.capability before each write.
-        Ok(wanted | FsOptions::HANDLE_KILLPRIV_V2)
+        let locks = FsOptions::POSIX_LOCKS | FsOptions::FLOCK_LOCKS;
+        // The last spares the guest a look at security.capability before each write.
+        Ok(wanted | locks | FsOptions::HANDLE_KILLPRIV_V2)
     }
 
     pub fn end(&mut self) {

@@ -121,10 +121,8 @@ fn fuzz_lock_ranges() {
                 l_pid: 0,
             };
             // SAFETY: the command takes a pointer to one flock.
-            assert_eq!(
-                unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_GETLK, &raw mut lock) },
-                0
-            );
+            let status = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_GETLK, &raw mut lock) };
+            assert_eq!(status, 0);
             let (start, kind) = (lock.l_start as u64, i32::from(lock.l_type));
             (kind != F_UNLCK).then(|| (start, start + lock.l_len as u64 - 1, kind))
         };
