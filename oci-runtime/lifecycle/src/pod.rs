@@ -3,7 +3,7 @@
 
 use std::fs::{self, File};
 
-use crate::config::{Plan, UserNamespace};
+use crate::config::{Plan, Rights, UserNamespace};
 use crate::error::{Context, Error, Result};
 use crate::launch::Joined;
 use crate::monitor::{Client, TIME_LIMIT};
@@ -64,8 +64,15 @@ impl Pod {
         if let [only] = &self.0[..] {
             only.require("join the VM of", &[Status::Created, Status::Running])?;
         }
-        plan.options.check_against(&vm.boot)?;
-        if let Some((what, reason)) = vm.size.shortfall(&plan.limits) {
+        plan.options.check_against(&vm.shape.boot)?;
+        if !vm.shape.rights.serve(&Rights::of(&plan.guest.process)) {
+            let reason = "the VM has only the rights over files of the container that started it";
+            return Err(Error::refused(
+                "process.user or process.capabilities beyond the pod's",
+                reason,
+            ));
+        }
+        if let Some((what, reason)) = vm.shape.size.shortfall(&plan.limits) {
             log::warn!("{what} than its VM has does not help this container: {reason}");
         }
         let own = match &joined.user {

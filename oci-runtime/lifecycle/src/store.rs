@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Status;
 use crate::cgroup::Cgroup;
-use crate::config::{self, Boot, Spec, VmSize};
+use crate::config::{self, Shape, Spec};
 use crate::error::{Context, Error, Result};
 use crate::sys::process::Process;
 
@@ -46,8 +46,7 @@ pub struct Record {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Vm {
     pub monitor: Process,
-    pub size: VmSize,
-    pub boot: Boot,
+    pub shape: Shape,
     /// The engine's network namespace, if it gave one.
     pub network: Option<PathBuf>,
     pub network_id: FileId,

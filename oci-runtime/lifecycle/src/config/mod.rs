@@ -8,6 +8,7 @@ mod namespaces;
 mod plan;
 mod process;
 mod resources;
+mod rights;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -22,9 +23,10 @@ pub use annotations::{ANNOTATIONS, Boot};
 pub use capabilities::CAPABILITIES;
 pub use mounts::{HostMount, MOUNT_OPTIONS, is_host_interface};
 pub use namespaces::{Namespaces, UserNamespace};
-pub use plan::Plan;
+pub use plan::{Plan, Shape};
 pub use process::{ProcessSpec, User};
 pub use resources::{Limits, VmSize};
+pub use rights::Rights;
 
 use crate::error::{Context, Error, Result};
 

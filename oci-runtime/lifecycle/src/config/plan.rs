@@ -5,10 +5,13 @@ use std::path::{Path, PathBuf};
 
 use oci_spec::runtime::{Hooks, Linux, LinuxPersonalityDomain, LinuxResources, LinuxSeccomp};
 use runxc_protocol as protocol;
+use serde::{Deserialize, Serialize};
 
 use super::annotations::Annotations;
 use super::mounts::Mounts;
-use super::{HostMount, Limits, Namespaces, ProcessSpec, Spec, devices, items};
+use super::{
+    Boot, HostMount, Limits, Namespaces, ProcessSpec, Rights, Spec, VmSize, devices, items,
+};
 use crate::error::{Context, Error, Result};
 
 const PER_LINUX32: u32 = 8;
@@ -29,7 +32,24 @@ pub struct Plan {
     pub guest: protocol::Container,
 }
 
+/// What is fixed when a VM starts.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Shape {
+    pub size: VmSize,
+    pub boot: Boot,
+    pub rights: Rights,
+}
+
 impl Plan {
+    /// The VM that this container would start.
+    pub fn shape(&self) -> Shape {
+        Shape {
+            size: VmSize::for_limits(&self.limits),
+            boot: self.options.boot(),
+            rights: Rights::of(&self.guest.process),
+        }
+    }
+
     pub fn new(spec: Spec, bundle: &Path) -> Result<Self> {
         let missing = |field| Error::invalid(field, "it is missing");
         if !spec.oci_version.starts_with("1.") {

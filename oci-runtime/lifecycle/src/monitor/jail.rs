@@ -10,27 +10,18 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::fs::{AtFlags, Mode};
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::{CapabilitySet, LinkNameSpaceType, move_into_link_name_space};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
+use crate::config::Rights;
 use crate::sys::mount::{self, Depth};
 use crate::sys::privileges;
-
-/// What the file server needs to act for any of the container's users. Podman and Docker give
-/// all of these to a container by default.
-const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
-    .union(CapabilitySet::DAC_OVERRIDE)
-    .union(CapabilitySet::FOWNER)
-    .union(CapabilitySet::FSETID)
-    .union(CapabilitySet::SETFCAP)
-    .union(CapabilitySet::SETGID)
-    .union(CapabilitySet::SETUID);
 
 /// The file server holds one for each file that the guest has in use.
 const MAX_DESCRIPTORS: u64 = 1 << 20;
 
 /// Confines the calling process, which has a mount namespace to itself. Returns its /proc/self/fd,
 /// cut off from the rest of /proc.
-pub fn enter() -> io::Result<OwnedFd> {
+pub fn enter(rights: &Rights) -> io::Result<OwnedFd> {
     mount_change(
         "/",
         MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
@@ -54,7 +45,12 @@ pub fn enter() -> io::Result<OwnedFd> {
     // A dump would hold the guest's memory.
     setrlimit(Resource::Core, both(0))?;
     rustix::process::umask(Mode::empty());
-    privileges::restrict_to(CAPABILITIES)?;
+    privileges::restrict_as(
+        rights.uid,
+        rights.gid,
+        &rights.groups,
+        rights.capabilities(),
+    )?;
     Ok(descriptors)
 }
 

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub use client::{Client, Fate, TIME_LIMIT, call};
 
-use crate::config::{Boot, VmSize};
+use crate::config::Shape;
 use crate::error::{Context, Error, Result};
 use crate::install;
 use crate::sys::channel::{Channel, Listener};
@@ -60,27 +60,24 @@ struct Hardware {
     kernel: File,
     guest_init: File,
     kernel_log: Option<File>,
-    command_line: String,
-    size: VmSize,
+    shape: Shape,
 }
 
 impl Monitor {
     /// Also returns the connection that holds the VM to begin with.
     pub fn prepare(
         socket: &Path,
-        boot: &Boot,
-        size: VmSize,
+        shape: &Shape,
         kernel_log: Option<File>,
     ) -> Result<(Self, Client)> {
         let (first_holder, client) = Channel::pair().context("cannot make a socket")?;
         let monitor = Self {
             hardware: Hardware {
                 kvm: install::kvm()?,
-                kernel: install::kernel(&boot.kernel)?,
+                kernel: install::kernel(&shape.boot.kernel)?,
                 guest_init: install::guest_init()?,
                 kernel_log,
-                command_line: boot.command_line(),
-                size,
+                shape: shape.clone(),
             },
             listener: Listener::bind(socket).context("cannot make the monitor's socket")?,
             first_holder,
@@ -127,18 +124,21 @@ impl Hardware {
         let _ = rustix::process::setsid();
         signals::unblock_all();
         privileges::become_root().context("cannot become root of the user namespace")?;
+        let Shape { size, boot, rights } = &self.shape;
         let share = Share {
             tag: SHARE_TAG.to_owned(),
             root: "/".into(),
-            proc_self_fd: jail::enter().context("cannot jail the monitor")?.into(),
+            proc_self_fd: jail::enter(rights)
+                .context("cannot jail the monitor as process.user")?
+                .into(),
         };
         let machine = Machine::new(Config {
             kvm: self.kvm,
             kernel: self.kernel,
             initramfs: initramfs::with_init(self.guest_init).context("cannot read guest-init")?,
-            command_line: self.command_line,
-            vcpus: self.size.vcpus,
-            memory: self.size.ram(),
+            command_line: boot.command_line(),
+            vcpus: size.vcpus,
+            memory: size.ram(),
             share: Some(share),
             vsock: Vsock {
                 ready_port: Some(READY_PORT),

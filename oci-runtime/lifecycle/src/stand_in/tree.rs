@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use runxc_protocol::{Mount, MountSource};
 use rustix::fs::{AtFlags, Mode, StatxFlags, fstat, statx};
@@ -33,6 +33,9 @@ pub struct Tree {
     /// Holds an empty file and an empty folder, to mask others with.
     scratch: OwnedFd,
     covers: Vec<OwnedFd>,
+    /// Mount points of the guest that are covered only for the engine, so that `cp` fails there.
+    /// A cover that the guest can see is one more line in the container's /proc/mounts.
+    late_covers: Vec<PathBuf>,
 }
 
 impl Sources {
@@ -66,13 +69,14 @@ impl Sources {
             scratch,
             root: self.root,
             covers: Vec::new(),
+            late_covers: Vec::new(),
         };
         for ((step, volume), mount) in plan.mounts.iter().zip(self.volumes).zip(in_guest) {
             tree.inherit_mode(mount);
             let path = Path::new(&mount.destination);
             let done = match (volume, step) {
                 (Some(volume), _) => tree.add_volume(volume, path),
-                (None, HostMount::Cover) => tree.add_cover(path),
+                (None, HostMount::Cover) => tree.add_cover(path, holds_host_mounts(plan, path)),
                 (None, _) => tree.mount_point(path, Kind::Directory).map(drop),
             };
             done.context(format_args!(
@@ -147,18 +151,23 @@ impl Tree {
         mount::attach(&volume, self.mount_point(destination, Kind::of(&volume)?)?)
     }
 
-    fn add_cover(&mut self, path: &Path) -> io::Result<()> {
+    fn add_cover(&mut self, path: &Path, holds_mounts: bool) -> io::Result<()> {
+        if !holds_mounts && self.late_covers.iter().any(|late| path.starts_with(late)) {
+            return Ok(());
+        }
         let point = self.mount_point(path, Kind::Directory)?;
         let (mount_id, _) = place_of(&point)?;
-        if !self
-            .covers
-            .iter()
-            .any(|cover| place_of(cover).is_ok_and(|(id, _)| id == mount_id))
-        {
-            let cover = mount::skeleton()?;
-            mount::attach(&cover, point)?;
-            self.covers.push(cover);
+        let is_on = |mount| place_of(mount).is_ok_and(|(id, _)| id == mount_id);
+        if self.covers.iter().any(is_on) {
+            return Ok(());
         }
+        if !holds_mounts && is_on(&self.root) && is_empty(&point) {
+            self.late_covers.push(path.to_owned());
+            return Ok(());
+        }
+        let cover = mount::skeleton()?;
+        mount::attach(&cover, point)?;
+        self.covers.push(cover);
         Ok(())
     }
 
@@ -246,6 +255,9 @@ impl Tree {
     /// Makes the tree this process's root, with a /proc for the engine's `top` and `cp`.
     pub fn enter(self, plan: &Plan) -> Result<()> {
         let enter = || {
+            for path in &self.late_covers {
+                self.mask(path)?;
+            }
             if plan
                 .guest
                 .mounts
@@ -260,6 +272,18 @@ impl Tree {
         };
         enter().context("cannot enter the container's root")
     }
+}
+
+fn holds_host_mounts(plan: &Plan, path: &Path) -> bool {
+    let mut all = plan.mounts.iter().zip(&plan.guest.mounts);
+    all.any(|(step, mount)| {
+        *step != HostMount::Cover && Path::new(&mount.destination).starts_with(path)
+    })
+}
+
+fn is_empty(folder: &OwnedFd) -> bool {
+    let entries = std::fs::read_dir(format!("/proc/self/fd/{}", folder.as_raw_fd()));
+    entries.is_ok_and(|mut entries| entries.next().is_none())
 }
 
 fn is_kernel(mount: &Mount, wanted: &str) -> bool {

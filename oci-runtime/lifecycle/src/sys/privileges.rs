@@ -9,19 +9,16 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 /// Becomes root of the current user namespace, with no supplementary group.
 pub fn become_root() -> io::Result<()> {
-    match thread::set_thread_groups(&[]) {
-        // A namespace that an unprivileged user mapped forbids the call.
-        Ok(()) | Err(Errno::PERM) => {}
-        Err(error) => return Err(error.into()),
-    }
-    thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
-    thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
-    // Engines and later commands open this process's namespaces through /proc.
-    Ok(set_dumpable_behavior(DumpableBehavior::Dumpable)?)
+    set_ids(0, 0, &[])
 }
 
 /// Gives up for good every capability but `keep`, and any gain through exec.
 pub fn restrict_to(keep: CapabilitySet) -> io::Result<()> {
+    restrict_as(0, 0, &[], keep)
+}
+
+/// Like [`restrict_to`], as the given user.
+pub fn restrict_as(uid: u32, gid: u32, groups: &[u32], keep: CapabilitySet) -> io::Result<()> {
     for bit in 0..u64::BITS {
         let capability = CapabilitySet::from_bits_retain(1 << bit);
         if !keep.contains(capability) {
@@ -32,6 +29,8 @@ pub fn restrict_to(keep: CapabilitySet) -> io::Result<()> {
             }
         }
     }
+    thread::set_keep_capabilities(true)?;
+    set_ids(uid, gid, groups)?;
     let keep = keep & thread::capabilities(None)?.permitted;
     let sets = CapabilitySets {
         effective: keep,
@@ -40,6 +39,24 @@ pub fn restrict_to(keep: CapabilitySet) -> io::Result<()> {
     };
     thread::set_capabilities(None, sets)?;
     Ok(thread::set_no_new_privs(true)?)
+}
+
+fn set_ids(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
+    // To the kernel, -1 means "leave it as it is", which would leave root.
+    if [uid, gid].iter().chain(groups).any(|&id| id == u32::MAX) {
+        return Err(Errno::INVAL.into());
+    }
+    let groups: Vec<_> = groups.iter().copied().map(Gid::from_raw).collect();
+    match thread::set_thread_groups(&groups) {
+        // A namespace that an unprivileged user mapped forbids the call.
+        Ok(()) | Err(Errno::PERM) => {}
+        Err(error) => return Err(error.into()),
+    }
+    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+    thread::set_thread_res_gid(gid, gid, gid)?;
+    thread::set_thread_res_uid(uid, uid, uid)?;
+    // Engines and later commands open this process's namespaces through /proc.
+    Ok(set_dumpable_behavior(DumpableBehavior::Dumpable)?)
 }
 
 /// Whether this process is root of the whole machine, not only of a user namespace.

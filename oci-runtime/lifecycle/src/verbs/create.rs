@@ -7,7 +7,7 @@ use runxc_protocol::{self as protocol, Namespace};
 
 use super::Launch;
 use crate::cgroup::{Cgroup, CgroupManager, HostLimits};
-use crate::config::{self, Boot, Plan, UserNamespace, VmSize};
+use crate::config::{self, Boot, Plan, Shape, UserNamespace};
 use crate::error::{Context, Error, Result};
 use crate::hooks::{self, Stage};
 use crate::launch::{self, Director, Joined, Launcher};
@@ -101,23 +101,23 @@ impl Creation<'_> {
                 .context("cannot lock the network namespace")?;
         }
         let pod = pod::find(&self.container.runtime, joined)?;
-        let (monitor, client, network, size, boot) = match &pod {
+        let (monitor, client, network, shape) = match &pod {
             Some(pod) => {
                 let (client, vm) = pod.join(&folder, plan, joined)?;
-                let (size, boot) = (vm.size, vm.boot.clone());
+                let shape = vm.shape.clone();
                 self.container.record.vm = Some(vm);
-                (None, client, None, size, boot)
+                (None, client, None, shape)
             }
             None => {
-                let (size, boot) = (VmSize::for_limits(&plan.limits), plan.options.boot());
+                let shape = plan.shape();
                 let (monitor, client) =
-                    Monitor::prepare(&folder.monitor_socket(), &boot, size, kernel_log)?;
+                    Monitor::prepare(&folder.monitor_socket(), &shape, kernel_log)?;
                 let network =
                     Listener::bind(&folder.network_socket()).context("cannot make a socket")?;
-                (Some(monitor), client, Some(network), size, boot)
+                (Some(monitor), client, Some(network), shape)
             }
         };
-        let mut guest = self.describe(pod.as_ref(), &boot)?;
+        let mut guest = self.describe(pod.as_ref(), &shape.boot)?;
         let streams = Streams::open(&plan.process, self.launch)?;
         guest.process.stdio = streams.for_guest();
 
@@ -138,7 +138,7 @@ impl Creation<'_> {
             stand_in,
         };
         let launcher = fork::fork(|| launcher.run()).context("cannot fork")?;
-        let launched = self.direct_launcher(launcher.as_raw_pid(), &director, size, boot);
+        let launched = self.direct_launcher(launcher.as_raw_pid(), &director, shape);
         // On failure this drops the director, which ends the launcher's wait.
         let director = launched.map(|()| director);
         fork::wait(launcher).context("cannot wait for the launcher")?;
@@ -169,13 +169,7 @@ impl Creation<'_> {
         })
     }
 
-    fn direct_launcher(
-        &mut self,
-        pid: i32,
-        director: &Director,
-        size: VmSize,
-        boot: Boot,
-    ) -> Result<()> {
+    fn direct_launcher(&mut self, pid: i32, director: &Director, shape: Shape) -> Result<()> {
         let Plan {
             resources,
             limits,
@@ -187,7 +181,7 @@ impl Creation<'_> {
             &HostLimits {
                 resources,
                 limits,
-                vm: size,
+                vm: shape.size,
             },
         )?;
         self.save()?;
@@ -207,8 +201,7 @@ impl Creation<'_> {
             let network = namespaces.network.clone();
             record.vm = Some(Vm {
                 monitor,
-                size,
-                boot,
+                shape,
                 network,
                 network_id,
             });

@@ -6,6 +6,7 @@ use runxc_protocol::Request;
 use rustix::thread::{CapabilitySet, move_into_link_name_space};
 
 use super::Launch;
+use crate::config::Rights;
 use crate::error::{Context, Error, Result};
 use crate::launch::{self, Helper};
 use crate::monitor::{self, TIME_LIMIT};
@@ -25,6 +26,13 @@ impl Container {
         self.require("exec in", &[Status::Created, Status::Running])?;
         process.inherit_from(&self.process()?);
         let mut guest = Box::new(process.for_guest()?);
+        let rights = &self.vm()?.shape.rights;
+        if !rights.serve(&Rights::of(&guest)) {
+            log::warn!(
+                "the VM can use files only with the rights of its first process, as user {}",
+                rights.uid
+            );
+        }
         let connection = self.connect(TIME_LIMIT)?;
         let namespaces = self.namespaces()?;
         let streams = Streams::open(&process, launch)?;

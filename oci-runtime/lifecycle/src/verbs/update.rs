@@ -26,7 +26,7 @@ impl Container {
             &[Status::Created, Status::Running, Status::Paused],
         )?;
         let resources: LinuxResources = config::parse(resources.to_string().as_bytes(), NAME)?;
-        let (limits, vm) = (Limits::parse(&resources)?, self.vm()?.size);
+        let (limits, vm) = (Limits::parse(&resources)?, self.vm()?.shape.size);
         if let Some((what, reason)) = vm.shortfall(&limits) {
             return Err(Error::refused(what, format!("{reason}, and cannot grow")));
         }
