@@ -1,1 +1,5 @@
 //! A container that owns its guest kernel gets nothing of the host.
+
+mod cycles;
+mod interrupted;
+mod jail;

@@ -1,1 +1,6 @@
-//! runxc under podman and Docker.
+//! Podman and Docker, with nothing changed but the runtime.
+
+mod podman_commands;
+mod podman_pods;
+mod refusals;
+mod web_server;

@@ -1,0 +1,80 @@
+//! The host's side of a container is in its cgroup, under each kind of cgroup manager.
+
+use std::fs;
+use std::path::Path;
+
+use runxc_tests::{Container, Run, Running, sh, skip};
+
+fn waiting() -> Container {
+    Container::busybox().memory_mib(64).sh("echo up; sleep 999")
+}
+
+/// Runs one of this folder's scripts in new namespaces, in the bundle, with the ID as `$1`.
+fn isolated(container: &Container, script: &str) -> Running {
+    container.cli();
+    sh(r#"exec unshare --mount --net --pid --fork --kill-child --mount-proc bash -c "$1" sh "$2""#)
+        .args([script, &container.id])
+        .current_dir(container.bundle())
+        .start()
+}
+
+#[test]
+fn version_2() {
+    if !Path::new("/sys/fs/cgroup/cgroup.controllers").exists() {
+        skip!("this host has cgroup v1");
+    }
+    let container = waiting().sh("echo up; read -r _; tail /dev/zero");
+    let mut running = container.command(&["run", "--keep"]).start();
+    running.wait_for("up");
+    let folder = Path::new("/sys/fs/cgroup").join(&container.id);
+    let read = |name: &str| fs::read_to_string(folder.join(name)).unwrap();
+    assert_eq!(
+        read("cgroup.procs").lines().count(),
+        2,
+        "the stand-in and the monitor"
+    );
+    let limit: u64 = read("memory.max").trim().parse().unwrap();
+    assert!((65 << 20..192 << 20).contains(&limit), "{limit}");
+
+    let update = |flag| container.command(&["update", flag]).run();
+    update("--cpu-quota=90000").ok();
+    assert_eq!(read("cpu.max"), "90000 100000\n");
+    update("--memory=1g").fails_with("started with 64 MiB, and cannot grow");
+    container.command(&["pause"]).run().ok();
+    assert!(read("cgroup.events").contains("frozen 1"));
+    container.command(&["resume"]).run().ok();
+
+    std::io::Write::write_all(&mut running.take_stdin(), b"\n").unwrap();
+    running.wait().exits_with(137);
+    assert!(
+        !read("memory.events").contains("oom_kill 0"),
+        "engines watch this counter"
+    );
+    container.command(&["delete"]).run().ok();
+    assert!(!folder.exists());
+}
+
+#[test]
+#[ignore = "long"]
+fn version_1() {
+    if std::env::var_os("RUNXC_CLOCK").is_none() {
+        skip!("it makes cgroup hierarchies, so it runs only in the testbed");
+    }
+    isolated(&waiting(), include_str!("cgroup_v1.sh"))
+        .wait()
+        .ok();
+}
+
+#[test]
+#[ignore = "long"]
+fn systemd() {
+    if std::env::var_os("RUNXC_CLOCK").is_none() {
+        skip!("it boots systemd, so it runs only in the testbed");
+    }
+    let container = waiting();
+    let path = format!("machine.slice:test:{}", container.id);
+    let container = container.set("/linux/cgroupsPath", path);
+    isolated(&container, include_str!("cgroup_systemd.sh"))
+        .wait()
+        .ok();
+}
