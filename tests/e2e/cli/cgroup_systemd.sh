@@ -7,6 +7,7 @@ cgroup=/sys/fs/cgroup/systemd-$id
 mkdir "$cgroup"
 boot() {
 	echo $BASHPID >"$cgroup/cgroup.procs"
+	# shellcheck disable=SC2016 # for the inner shell to expand
 	exec unshare --mount --cgroup --pid --fork --mount-proc sh -ec '
 		umount /sys/fs/cgroup
 		mount -t cgroup2 cgroup2 /sys/fs/cgroup
