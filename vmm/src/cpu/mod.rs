@@ -16,6 +16,8 @@ use crate::error::{During, Error, os_result};
 use crate::exit::{Ending, ExitReason, kick_signal};
 
 const KVM_SET_SIGNAL_MASK: libc::Ioctl = 0x4004_ae8b;
+const USER_END: u64 = 1 << 47;
+const INVALID_OPCODE: u8 = 6;
 
 pub struct Vcpu {
     id: u8,
@@ -63,7 +65,7 @@ impl Vcpu {
             Ok(VcpuExit::MmioRead(address, data)) => bus.read(address, data),
             Ok(VcpuExit::MmioWrite(address, data)) => bus.write(address, data)?,
             Ok(VcpuExit::Shutdown) => return Err(ExitReason::TripleFault),
-            Ok(VcpuExit::InternalError) => return Err(self.internal_error()),
+            Ok(VcpuExit::InternalError) => self.internal_error()?,
             Ok(VcpuExit::FailEntry(reason, _)) => {
                 return failed(format!(
                     "the processor refused the guest's state ({reason:#x})"
@@ -76,17 +78,29 @@ impl Vcpu {
         Ok(())
     }
 
-    fn internal_error(&mut self) -> ExitReason {
+    fn internal_error(&mut self) -> Result<(), ExitReason> {
         // SAFETY: KVM fills this member of the union for this exit reason.
         let kind = unsafe { self.fd.get_kvm_run().__bindgen_anon_1.internal.suberror };
-        let place = match self.fd.get_regs() {
-            Ok(regs) => format!("vCPU {} at {:#x}", self.id, regs.rip),
-            Err(_) => format!("vCPU {}", self.id),
-        };
+        let address = self.fd.get_regs().map_or(u64::MAX, |regs| regs.rip);
+        let place = format!("vCPU {} at {address:#x}", self.id);
         match kind {
-            KVM_INTERNAL_ERROR_EMULATION => ExitReason::EmulationFailure(place),
-            _ => ExitReason::Failed(format!("KVM's internal error {kind}, {place}")),
+            // KVM raises #UD for what it cannot emulate, but in ring 0 it first asks
+            // us. An application must get its SIGILL there too.
+            KVM_INTERNAL_ERROR_EMULATION if address < USER_END && self.raises_invalid_opcode() => {
+                Ok(())
+            }
+            KVM_INTERNAL_ERROR_EMULATION => Err(ExitReason::EmulationFailure(place)),
+            _ => Err(ExitReason::Failed(format!(
+                "KVM's internal error {kind}, {place}"
+            ))),
         }
+    }
+
+    fn raises_invalid_opcode(&self) -> bool {
+        self.fd.get_vcpu_events().is_ok_and(|events| {
+            let exception = events.exception;
+            exception.injected | exception.pending != 0 && exception.nr == INVALID_OPCODE
+        })
     }
 }
 

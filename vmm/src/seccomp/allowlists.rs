@@ -6,6 +6,7 @@ use super::{Condition, Rule, allow, allow_if, allow_masked};
 
 const KVM_RUN: u64 = 0xae80;
 const KVM_GET_REGS: u64 = 0x8090_ae81;
+const KVM_GET_VCPU_EVENTS: u64 = 0x8040_ae9f;
 
 /// What any thread needs: memory that is never executable, locks, writing to
 /// and closing what it has, and ending.
@@ -49,6 +50,7 @@ pub const CONTROL: &[Rule] = &[
 const VCPU: &[Rule] = &[
     allow_if(SYS_ioctl, 1, KVM_RUN),
     allow_if(SYS_ioctl, 1, KVM_GET_REGS),
+    allow_if(SYS_ioctl, 1, KVM_GET_VCPU_EVENTS),
     // The halt port.
     allow(SYS_pread64),
 ];
