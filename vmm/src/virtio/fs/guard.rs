@@ -97,9 +97,13 @@ impl FileSystem for Guard {
     }
 
     fn lookup(&self, ctx: Context, parent: u64, name: &CStr) -> io::Result<Entry> {
-        self.entry(parent, name, |parent| {
+        let found = self.entry(parent, name, |parent| {
             self.backend.lookup(ctx, parent, name)
-        })
+        });
+        if found.is_err() {
+            self.session().end_retry(ctx);
+        }
+        found
     }
 
     fn forget(&self, _: Context, node: u64, count: u64) {

@@ -1,6 +1,6 @@
 //! What one mount of the share holds: nodes, and open files.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::sync::Arc;
 
@@ -29,7 +29,7 @@ pub struct Session {
     capable: Option<FsOptions>,
     /// Guest threads whose open was sent back for a fresh look-up. Linux tries
     /// only once more, so their next one must go through.
-    retrying: BTreeSet<libc::pid_t>,
+    retrying: VecDeque<libc::pid_t>,
 }
 
 #[derive(Clone, Copy)]
@@ -72,7 +72,7 @@ impl Session {
             next_handle: 0,
             max_handles: limits.handles,
             capable: None,
-            retrying: BTreeSet::new(),
+            retrying: VecDeque::new(),
         }
     }
 
@@ -142,15 +142,15 @@ impl Session {
         node: u64,
         flags: u32,
     ) -> io::Result<(u64, OpenOptions)> {
-        let may_refuse = !self.retrying.remove(&context.pid);
+        let may_refuse = !self.end_retry(context);
         let attr = self
             .nodes
             .resolve(node)
             .and_then(|_| self.nodes.verify(node));
         let freshness = &mut self.nodes.get(node)?.freshness;
         let is_current = matches!(&attr, Ok(Some(attr)) if !freshness.is_misinformed(attr));
-        if !is_current && may_refuse && self.retrying.len() < MAX_RETRYING {
-            self.retrying.insert(context.pid);
+        if !is_current && may_refuse {
+            self.expect_retry(context);
             return Err(stale());
         }
         let mut options = OpenOptions::empty();
@@ -168,11 +168,17 @@ impl Session {
         Ok((self.open(node, flags)?, options))
     }
 
-    /// An open of this thread is about to be refused as stale for another reason.
+    /// An open of this thread is about to be refused as stale.
     pub fn expect_retry(&mut self, context: Context) {
-        if self.retrying.len() < MAX_RETRYING {
-            self.retrying.insert(context.pid);
-        }
+        self.retrying.truncate(MAX_RETRYING - 1);
+        self.retrying.push_front(context.pid);
+    }
+
+    /// Says whether this thread was on its second try, which is now over.
+    pub fn end_retry(&mut self, context: Context) -> bool {
+        let before = self.retrying.len();
+        self.retrying.retain(|&pid| pid != context.pid);
+        self.retrying.len() < before
     }
 
     pub fn release(&mut self, handle: u64) -> io::Result<()> {

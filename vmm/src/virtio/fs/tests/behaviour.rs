@@ -97,6 +97,19 @@ fn an_open_sees_the_host_s_changes_and_is_sent_back_at_most_once() {
 }
 
 #[test]
+fn a_second_try_that_finds_no_file_leaves_the_next_open_checked() {
+    let folder = scratch();
+    let mut client = Client::new(&folder);
+    for name in ["one", "two"] {
+        fs::write(client.share.join(name), "").unwrap();
+        let node = client.lookup(ROOT, name).unwrap();
+        fs::remove_file(client.share.join(name)).unwrap();
+        assert_eq!(client.open(node, 0).unwrap_err(), libc::ESTALE);
+        assert_eq!(client.lookup(ROOT, name), Err(libc::ENOENT));
+    }
+}
+
+#[test]
 fn only_a_settled_and_unchanged_file_keeps_its_pages() {
     let now = std::time::SystemTime::UNIX_EPOCH
         .elapsed()
