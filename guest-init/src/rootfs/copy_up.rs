@@ -3,18 +3,20 @@
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, mknodat, openat, readlinkat, statat};
+use rustix::io::Errno;
+use rustix::path::Arg;
 
 /// Copies what the directory `from` holds into `to`, with owners and permissions. It leaves out
 /// the `volumes`, which the host has mounted there already.
 pub fn copy(from: OwnedFd, to: &Path, volumes: &[PathBuf]) -> Result<()> {
-    for entry in Dir::read_from(&from)? {
+    for entry in Dir::new(from.try_clone()?)? {
         let entry = entry?;
         let name = OsStr::from_bytes(entry.file_name().to_bytes());
         let to = to.join(name);
@@ -26,15 +28,23 @@ pub fn copy(from: OwnedFd, to: &Path, volumes: &[PathBuf]) -> Result<()> {
 }
 
 fn copy_entry(dir: &OwnedFd, name: &OsStr, to: &Path, volumes: &[PathBuf]) -> Result<()> {
-    let stat = statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?;
-    let open = || openat(dir, name, OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty());
+    let Some(stat) = if_allowed(statat(dir, name, AtFlags::SYMLINK_NOFOLLOW))? else {
+        return Ok(());
+    };
     let kind = FileType::from_raw_mode(stat.st_mode);
     match kind {
         FileType::Directory => {
             fs::create_dir(to)?;
-            copy(open()?, to, volumes)?;
+            if let Some(from) = open(dir, name)? {
+                copy(from, to, volumes)?;
+            }
         }
-        FileType::RegularFile => drop(io::copy(&mut File::from(open()?), &mut File::create(to)?)?),
+        FileType::RegularFile => {
+            let mut copy = File::create(to)?;
+            if let Some(from) = open(dir, name)? {
+                io::copy(&mut File::from(from), &mut copy)?;
+            }
+        }
         FileType::Symlink => {
             let target = readlinkat(dir, name, Vec::new())?;
             symlink(OsStr::from_bytes(target.as_bytes()), to)?;
@@ -47,4 +57,16 @@ fn copy_entry(dir: &OwnedFd, name: &OsStr, to: &Path, volumes: &[PathBuf]) -> Re
         fs::set_permissions(to, Permissions::from_mode(stat.st_mode))?;
     }
     Ok(())
+}
+
+/// Returns `None` if the host will not let the container read it.
+pub fn open(dir: impl AsFd, path: impl Arg) -> rustix::io::Result<Option<OwnedFd>> {
+    if_allowed(openat(dir, path, OFlags::CLOEXEC, Mode::empty()))
+}
+
+fn if_allowed<T>(result: rustix::io::Result<T>) -> rustix::io::Result<Option<T>> {
+    match result {
+        Err(Errno::ACCESS) => Ok(None),
+        result => result.map(Some),
+    }
 }

@@ -11,13 +11,13 @@ mod paths;
 mod shared_tmpfs;
 
 use std::fs;
-use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use runxc_protocol::{Container, Mount, MountSource};
-use rustix::fs::{CWD, ResolveFlags};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, openat2, stat};
+use rustix::io::Errno;
 use rustix::mount::{
     MountFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags, mount, mount_bind,
     mount_bind_recursive, mount_change, move_mount, unmount,
@@ -45,7 +45,10 @@ pub fn enter(spec: &Container, shared: &SharedTmpfs, open_terminal: OpenTerminal
     let tree = open(&Path::new(SHARE).join(&spec.root)).context("open the container's root")?;
     let mut pending = Vec::new();
     for mount in &spec.mounts {
-        pending.push(Pending::new(mount, &tree, shared).with_context(|| mounts::failure(mount))?);
+        if !is_out_of_reach(&tree, &destination(mount)) {
+            pending
+                .push(Pending::new(mount, &tree, shared).with_context(|| mounts::failure(mount))?);
+        }
     }
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
     move_mount(clone_mount(&tree)?, "", CWD, NEXT_ROOT, flags)?;
@@ -101,6 +104,13 @@ pub fn enter(spec: &Container, shared: &SharedTmpfs, open_terminal: OpenTerminal
     Ok(())
 }
 
+/// The host serves files with no more rights than the container's processes can gain. What it keeps
+/// from guest-init, they could not reach either.
+fn is_out_of_reach(tree: &OwnedFd, path: &Path) -> bool {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    openat2(tree, path, flags, Mode::empty(), ResolveFlags::IN_ROOT).err() == Some(Errno::ACCESS)
+}
+
 /// Turns the chroot, which kept the sources of mounts at hand, into the namespace's root.
 fn leave(outer_root: OwnedFd) -> Result<()> {
     fchdir(outer_root)?;
@@ -113,19 +123,19 @@ fn leave(outer_root: OwnedFd) -> Result<()> {
 
 fn protect(path: &Path) -> Result<()> {
     match mount_bind_recursive(path, path) {
-        Err(rustix::io::Errno::NOENT) => Ok(()),
+        Err(Errno::NOENT | Errno::ACCESS) => Ok(()),
         result => result
             .map_err(Into::into)
             .and_then(|()| make_read_only(path)),
     }
 }
 
-fn mask(path: &Path) -> Result<()> {
-    match fs::metadata(path) {
-        Ok(file) if file.is_dir() => Ok(mount("tmpfs", path, "tmpfs", MountFlags::RDONLY, None)?),
-        Ok(_) => Ok(mount_bind("/dev/null", path)?),
-        Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(()),
-        Err(error) => Err(error.into()),
+fn mask(path: &Path) -> rustix::io::Result<()> {
+    match stat(path).map(|file| FileType::from_raw_mode(file.st_mode)) {
+        Ok(FileType::Directory) => mount("tmpfs", path, "tmpfs", MountFlags::RDONLY, None),
+        Ok(_) => mount_bind("/dev/null", path),
+        Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) => Ok(()),
+        Err(error) => Err(error),
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use runxc_protocol::{Mount, MountSource};
-use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, openat2, stat};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
 use rustix::mount::{
     MountFlags, MoveMountFlags, OpenTreeFlags, mount_change, move_mount, open_tree,
@@ -97,31 +97,24 @@ impl<'a> Pending<'a> {
     }
 
     fn create(&self, fs_type: &str, source: &str, volumes: &[PathBuf]) -> Result<(PathBuf, bool)> {
-        let (mut flags, mut data) = (self.options.flags(), self.options.data.clone());
+        let mut flags = self.options.flags();
         let is_tmpfs = fs_type == "tmpfs";
-        let has_mode = data.iter().any(|word| word.starts_with("mode="));
-        if let Some(Ok(covered)) = (is_tmpfs && !has_mode).then(|| stat(&self.destination)) {
-            data.push(format!("mode={:o}", covered.st_mode & 0o7777));
-        }
         // A tmpfs may have devices, copied files or mount points still to come.
         let read_only_later = is_tmpfs && flags.contains(MountFlags::RDONLY);
         if read_only_later {
             flags.remove(MountFlags::RDONLY);
         }
-        let fs_type = match fs_type {
-            "cgroup" | "cgroup2" => {
-                data.clear();
-                "cgroup2"
-            }
-            other => other,
+        let (fs_type, data) = match fs_type {
+            "cgroup" | "cgroup2" => ("cgroup2", &[][..]),
+            other => (other, &self.options.data[..]),
         };
         let place = paths::make_dir(&self.destination)?;
         let covered = (is_tmpfs && self.options.copy_up)
-            .then(|| rustix::fs::open(&place, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()))
+            .then(|| copy_up::open(CWD, &place))
             .transpose()?;
         let data = CString::new(data.join(","))?;
         rustix::mount::mount(source, &place, fs_type, flags, data.as_c_str())?;
-        if let Some(covered) = covered {
+        if let Some(covered) = covered.flatten() {
             copy_up::copy(covered, &place, volumes).context("tmpcopyup")?;
         }
         Ok((place, read_only_later))
