@@ -1,11 +1,12 @@
 //! Keeps the guest's network equal to the namespace's.
 
-use std::collections::btree_map::{BTreeMap, Entry};
+use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use runxc_netlink::{Changes, Socket};
+use runxc_protocol::Error::Failed;
 use runxc_protocol::{Network, Request, call};
 
 use super::local::Access;
@@ -16,6 +17,7 @@ use super::{Doing, Error, Options, Vm, tap, tc};
 
 /// How long the VM of a restarted container may take to let go of its taps.
 const HAND_OVER: Duration = Duration::from_secs(3);
+const ATTEMPTS: usize = 3;
 
 /// Its descriptor is readable when [`sync`](Self::sync) may have work to do.
 pub struct Mirror {
@@ -28,6 +30,8 @@ pub struct Mirror {
     is_rootless: bool,
     /// By the index of the interface.
     ports: BTreeMap<u32, Port>,
+    /// Why an interface has no port. Trying again at each change would itself be a change.
+    refused: BTreeMap<u32, String>,
     /// What the guest has, or `None` after a failure.
     sent: Option<Network>,
 }
@@ -45,12 +49,24 @@ impl Mirror {
             resolver: Resolver::open(),
             is_rootless: !uid_map.is_empty() && !uid_map.contains(&u32::MAX.to_string()),
             ports: BTreeMap::new(),
+            refused: BTreeMap::new(),
             sent: Some(Network::default()),
         })
     }
 
     /// Brings the taps and the guest up to date. The guest is not asked if nothing has changed.
     pub fn sync(&mut self, vm: &Arc<dyn Vm>) -> Result<(), Error> {
+        // An engine that is halfway through a change can make a step fail.
+        for _ in 1..ATTEMPTS {
+            match self.try_sync(vm) {
+                Err(Error::Host { .. } | Error::Guest(Failed(_))) if self.changes.take() => {}
+                result => return result,
+            }
+        }
+        self.try_sync(vm)
+    }
+
+    fn try_sync(&mut self, vm: &Arc<dyn Vm>) -> Result<(), Error> {
         let snapshot = self.read()?;
         let has_resolver = self.resolver.is_present();
         let gone = self
@@ -66,15 +82,17 @@ impl Mirror {
                 vm.unplug(port.slot)
                     .doing("take an interface from the VM")?;
             }
+            self.refused.clear();
             told?;
         }
-        let mut failure = snapshot.unsupported.clone().map(Error::NotEthernet);
+        self.refused
+            .retain(|index, _| snapshot.links.contains_key(index));
         for (&index, (link, _)) in &snapshot.links {
             // Engines rename an interface before they bring it up, and idle ones need no slot.
-            if let (Entry::Vacant(entry), true) = (self.ports.entry(index), link.up) {
+            if link.up && !self.ports.contains_key(&index) && !self.refused.contains_key(&index) {
                 match Port::open(&mut self.socket, &self.taps, &**vm, link) {
-                    Ok(port) => drop(entry.insert(port)),
-                    Err(error) => failure = Some(error),
+                    Ok(port) => drop(self.ports.insert(index, port)),
+                    Err(error) => drop(self.refused.insert(index, error.to_string())),
                 }
             }
         }
@@ -83,7 +101,9 @@ impl Mirror {
         if has_resolver {
             self.resolver.relay(&**vm)?;
         }
-        failure.map_or(Ok(()), Err)
+        let refused = self.refused.values().next().cloned().map(Error::Interface);
+        let unsupported = snapshot.unsupported.map(Error::NotEthernet);
+        refused.or(unsupported).map_or(Ok(()), Err)
     }
 
     fn read(&mut self) -> Result<Snapshot, Error> {

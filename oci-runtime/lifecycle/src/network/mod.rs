@@ -48,6 +48,8 @@ pub enum Error {
     /// and "permission denied" in lower case as being about the container's command.
     #[error("cannot {action}: {cause}")]
     Host { action: String, cause: io::Error },
+    #[error("{0}")]
+    Interface(String),
     #[error("interface {0} does not carry Ethernet frames, so it cannot be passed to a VM")]
     NotEthernet(String),
     #[error(
