@@ -1,1 +1,36 @@
-//! What a process sees inside its container.
+//! What a process sees inside its container. Every test also runs on runc, and one that expects
+//! something else there stands for a limit in docs/compatibility.md.
+
+mod arguments;
+mod clock;
+mod durability;
+mod exec;
+mod files;
+mod identity;
+mod leftovers;
+mod mounts;
+mod network;
+mod pods;
+mod randomness;
+mod resolver;
+mod resources;
+mod signals;
+mod status;
+mod stdio;
+mod terminal;
+mod validation;
+mod volumes;
+
+use runxc_tests::{Container, Running, Runtime};
+
+fn busybox(runtime: Runtime) -> Container {
+    Container::busybox().runtime(runtime)
+}
+
+/// Runs the container with a command that waits, for `exec`.
+fn idle(container: Container) -> (Container, Running) {
+    let container = container.sh("echo ready; exec /bin/sleep 9999");
+    let mut running = container.spawn();
+    running.wait_for("ready");
+    (container, running)
+}

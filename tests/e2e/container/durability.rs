@@ -1,0 +1,75 @@
+//! What a database has committed outlives its VM.
+
+use std::collections::BTreeSet;
+use std::os::unix::fs::chown;
+
+use runxc_tests::{
+    Container, Run, Runtime, TIME_LIMIT, is_installed, json, on_both, scratch, sh, skip, wait_until,
+};
+
+on_both!(
+    #[ignore = "long"]
+    postgresql_keeps_every_committed_row_across_kills
+);
+
+const NOBODY: u32 = 65534;
+const KILLS: usize = 3;
+const COMMITS_BEFORE_A_KILL: usize = 200;
+
+/// Lists the rows that it finds, then commits more for ever, printing each once it is committed.
+/// Frequent checkpoints make recovery depend on the data files as well as on the log.
+const SCRIPT: &str = r#"PATH=$(ls -d /usr/lib/postgresql/*/bin | tail -n1):$PATH
+    export PGDATA=/volume/data PGHOST=/dev/shm PGDATABASE=postgres PGCTLTIMEOUT=1000
+    test -e $PGDATA || initdb --no-locale --data-checksums --auth=trust >&2
+    rm -f $PGDATA/postmaster.pid
+    pg_ctl start --options "-h '' -k $PGHOST" >&2
+    sql() { psql --no-psqlrc --quiet --no-align --tuples-only --set ON_ERROR_STOP=1 "$@"; }
+    sql -c 'create table if not exists rows (id serial primary key, body text)'
+    sql -c "select 'found ' || id from rows where body = repeat(md5(id::text), 20)"
+    echo recovered
+    insert="insert into rows select n, repeat(md5(n::text), 20) from nextval('rows_id_seq') n
+        returning 'committed ' || id;"
+    while :; do for n in $(seq 70); do echo "$insert"; done; echo 'checkpoint;'; done | sql"#;
+
+fn ids(output: &str, prefix: &str) -> BTreeSet<u32> {
+    let lines = output.split_inclusive('\n');
+    let id = |line: &str| line.strip_prefix(prefix)?.strip_suffix('\n')?.parse().ok();
+    lines.filter_map(id).collect()
+}
+
+fn postgresql_keeps_every_committed_row_across_kills(runtime: Runtime) {
+    if !is_installed("pg_ctlcluster") {
+        skip!("PostgreSQL is not installed");
+    }
+    let volume = scratch();
+    chown(&volume, Some(NOBODY), Some(NOBODY)).unwrap();
+    let mut committed = BTreeSet::new();
+    for _ in 0..=KILLS {
+        let container = Container::system()
+            .runtime(runtime)
+            .memory_mib(512)
+            .set("/process/user", json!({"uid": NOBODY, "gid": NOBODY}))
+            .bind(&volume, "/volume", "rw")
+            .sh(SCRIPT);
+        let mut running = container.spawn();
+        let start = std::time::Instant::now();
+        while !running.stdout().contains("recovered") {
+            let alive = !running.has_ended() && start.elapsed() < 5 * TIME_LIMIT;
+            assert!(alive, "no recovery: {}", running.stderr());
+            std::thread::sleep(TIME_LIMIT / 500);
+        }
+        let found = ids(&running.stdout(), "found ");
+        let lost: Vec<_> = committed.difference(&found).collect();
+        assert!(lost.is_empty(), "lost rows {lost:?}");
+        println!("{} rows were committed, and all are there", committed.len());
+
+        let commits = || ids(&running.stdout(), "committed ");
+        wait_until("commits", || commits().len() >= COMMITS_BEFORE_A_KILL);
+        // Every process of the container's cgroup: on runxc, the stand-in and the monitor.
+        let kill = r#"kill -KILL $(find /sys/fs/cgroup -path "*/$1/*" -name cgroup.procs \
+            -exec cat {} + 2>/dev/null | sort -u) || true"#;
+        sh(kill).arg(&container.id).run().ok();
+        running.wait().exits_with(137);
+        committed.extend(ids(&running.stdout(), "committed "));
+    }
+}

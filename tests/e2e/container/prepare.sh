@@ -1,0 +1,26 @@
+#!/bin/bash
+# Builds the validation suite of the OCI's runtime-tools.
+set -euo pipefail
+[ "$RUNXC_FULL" = 1 ] || exit 0
+
+module=github.com/opencontainers/runtime-tools@v0.9.1-0.20250523060157-0ea5ed0382a2
+sum=h1:2xZEHOdeQBV6PW8ZtimN863bIOl7OCW/X10K0cnxKeA=
+[ "$(cat built 2>/dev/null)" != "$module" ] || exit 0
+
+export CGO_ENABLED=0 GOFLAGS='-mod=mod -buildvcs=false'
+download=$(go mod download -json "$module")
+grep --quiet --fixed-strings "\"Sum\": \"$sum\"" <<<"$download"
+rm -rf source validation
+cp --recursive --no-preserve=mode "$(sed -n 's/.*"Dir": "\(.*\)",/\1/p' <<<"$download")" source
+rm -rf source/vendor
+
+# Its limit of 10 seconds for a container is too short for an emulated machine under load.
+sed -i 's/LifecycleStatusStopped, 10\*time.Second/LifecycleStatusStopped, 90*time.Second/' source/validation/util/test.go
+(
+	cd source
+	go build -ldflags '-s -w' -o ../runtimetest ./cmd/runtimetest
+	go build -ldflags '-s -w' -o ../validation/ ./validation/...
+)
+cp source/rootfs-amd64.tar.gz .
+rm -rf source
+echo "$module" >built

@@ -1,0 +1,62 @@
+//! The validation suite of the OCI's runtime-tools, which prepare.sh builds.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::process::Command;
+
+use runxc_tests::{Output, Run, Runtime, TIME_LIMIT, checkout, on_both, prepared};
+
+on_both!(
+    #[ignore = "long"]
+    only_the_documented_programs_fail
+);
+
+/// A program passes if it exits with 0, and has checks of which none fails.
+fn passes(output: &Output) -> bool {
+    let has = |start| output.stdout.lines().any(|line| line.starts_with(start));
+    output.status == 0 && has("ok ") && !has("not ok ")
+}
+
+/// The names in the table of docs/compatibility.md, whose rows are `| programs | runxc | runc | why |`.
+fn documented_failures(runtime: Runtime) -> BTreeSet<String> {
+    let page = fs::read_to_string(checkout().join("docs/compatibility.md")).unwrap();
+    let (_, section) = page.split_once("## OCI validation suite").unwrap();
+    let column = if runtime == Runtime::Runxc { 2 } else { 3 };
+    let rows = section
+        .lines()
+        .map(|line| line.split('|').collect::<Vec<_>>());
+    let failing = rows.filter(|cells| cells.get(column).is_some_and(|c| c.trim() == "fails"));
+    let names = failing.flat_map(|cells| cells[1].split('`').skip(1).step_by(2));
+    names.map(String::from).collect()
+}
+
+fn only_the_documented_programs_fail(runtime: Runtime) {
+    let suite = prepared("container");
+    let (mut total, mut failed) = (0, BTreeSet::new());
+    let documented = documented_failures(runtime);
+    for program in fs::read_dir(suite.join("validation")).unwrap() {
+        let program = program.unwrap();
+        let name = program.file_name().into_string().unwrap();
+        let mut command = Command::new(program.path());
+        command.current_dir(&suite).env("RUNTIME", runtime.name());
+        let output = command.run_within(5 * TIME_LIMIT);
+        total += 1;
+        if !passes(&output) {
+            if !documented.contains(&name) {
+                eprintln!("{output}");
+            }
+            failed.insert(name);
+        }
+    }
+    println!(
+        "{}: {} of {total} pass",
+        runtime.name(),
+        total - failed.len()
+    );
+    // Some of the documented failures depend on the host, such as those for cgroup v2.
+    let unexpected: Vec<_> = failed.difference(&documented).collect();
+    assert!(
+        total > documented.len() && unexpected.is_empty(),
+        "{unexpected:?}"
+    );
+}

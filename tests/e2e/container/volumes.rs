@@ -1,0 +1,69 @@
+//! What the host does to a container's files while it runs.
+
+use std::fs;
+use std::os::unix::net::UnixDatagram;
+
+use runxc_tests::{Podman, Run, Runtime, on_both, scratch};
+
+use super::busybox;
+
+on_both!(
+    a_file_copied_in_is_seen_at_once,
+    host_changes_arrive_but_not_their_events_or_sockets,
+);
+
+fn a_file_copied_in_is_seen_at_once(runtime: Runtime) {
+    let (podman, host) = (Podman(runtime), scratch());
+    let container = podman.detach(&["busybox", "sleep", "9999"]);
+    container.exec("ls /; ! cat /f").ok();
+    let file = host.path().join("f");
+    fs::write(&file, "the content").unwrap();
+    let target = format!("{}:/", container.name);
+    podman.command(&["cp"]).arg(&file).arg(target).run().ok();
+    assert_eq!(
+        container.exec("ls / | grep -x f; cat /f").ok(),
+        "f\nthe content"
+    );
+}
+
+fn host_changes_arrive_but_not_their_events_or_sockets(runtime: Runtime) {
+    let (volume, host) = (scratch(), scratch());
+    let (log, single) = (host.path().join("log"), host.path().join("single"));
+    let syslog = UnixDatagram::bind(&log).unwrap();
+    syslog.set_nonblocking(true).unwrap();
+    let write = |text| {
+        fs::write(volume.path().join("edited"), text).unwrap();
+        fs::write(&single, text).unwrap();
+    };
+    write("old\n");
+    let container = busybox(runtime)
+        .bind(&volume, "/volume", "rw")
+        .bind(&single, "/single", "rw")
+        .bind(&log, "/dev/log", "rw")
+        .program(&["file_events", "/volume"]);
+    let mut watcher = container.spawn();
+    watcher.wait_for("watching");
+
+    assert_eq!(
+        container.exec("cat /volume/edited /single").ok(),
+        "old\nold"
+    );
+    write("new\n");
+    let script = "cat /volume/edited /single; echo back >>/single; logger hello";
+    assert_eq!(container.exec(script).ok(), "new\nnew");
+    assert_eq!(fs::read_to_string(&single).unwrap(), "new\nback\n");
+
+    // The watcher's end takes this process along, at some point.
+    let _ = container.exec(": >/volume/last");
+    let (watched, logged) = (watcher.wait(), syslog.recv(&mut [0; 256]).is_ok());
+    match runtime {
+        Runtime::Runc => assert!(
+            logged && watched.ok() == "watching\nedited\nlast",
+            "{watched}"
+        ),
+        Runtime::Runxc => {
+            assert!(!logged && watched.ok() == "watching\nlast", "{watched}");
+            assert!(watched.stderr.contains("/dev/log"), "no warning: {watched}");
+        }
+    }
+}
