@@ -10,10 +10,13 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::command::{Run, cargo};
+use crate::command::{Run, cargo, exit_code};
 use crate::suite::{self, Suite};
-use crate::{build, host, kernel, packages};
+use crate::{build, host, kernel, packages, testbed};
 use tally::Tally;
+
+/// How often the end-to-end tests may start, if the emulator is what cuts them short.
+const ATTEMPTS: usize = 3;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -95,7 +98,8 @@ fn unit(options: &Options, tally: &mut Tally) -> Result<()> {
         test.args(["test", "--no-fail-fast"]).args(selection);
         test.arg("--").args(options.runner_args());
         test.env("RUNXC_FULL", options.full_flag());
-        count("the unit tests", test.stdin(Stdio::null()), tally)?;
+        let (output, status) = show("the unit tests", &mut test)?;
+        tally.add_run("the unit tests", &output, status == 0);
     }
     Ok(())
 }
@@ -123,21 +127,41 @@ fn end_to_end(options: &Options, tally: &mut Tally) -> Result<()> {
     suites.push(Suite::at("tests"));
     suite::prepare(&suites, options.full)?;
 
-    let mut job = host::Job::default();
-    job.command.push("env".into());
-    let full = format!("RUNXC_FULL={}", options.full_flag());
     let source = format!("RUNXC_KERNEL_SOURCE={}", kernel::source_tree()?.display());
-    job.command.extend([full.into(), source.into()]);
-    job.command.push(tests.into());
-    job.command
-        .extend(options.runner_args().into_iter().map(Into::into));
-    let mut command = host::command(&job)?;
-    count("the end-to-end tests", command.stdin(Stdio::null()), tally)
+    let full = format!("RUNXC_FULL={}", options.full_flag());
+    let start = ["env".into(), full.into(), source.into(), tests.into()];
+    let mut pending: Vec<_> = listed
+        .lines()
+        .filter_map(|l| l.strip_suffix(": test"))
+        .collect();
+    let mut args = options.runner_args();
+    let name = "the end-to-end tests";
+    for attempts_left in (0..ATTEMPTS).rev() {
+        let mut job = host::Job::default();
+        job.command.extend_from_slice(&start);
+        job.command.extend(args.iter().map(Into::into));
+        let (output, status) = show(name, &mut host::command(&job)?)?;
+        let is_emulator_to_blame = status == testbed::TRY_AGAIN
+            || status != 0 && output.contains(testbed::STALE_BREAKPOINT) && host::is_emulated()?;
+        if !is_emulator_to_blame || attempts_left == 0 {
+            tally.add_run(name, &output, status == 0);
+            break;
+        }
+        let passed = tally.add_passes(&output);
+        pending.retain(|test| !passed.contains(test));
+        if pending.is_empty() {
+            break;
+        }
+        eprintln!("xtask: QEMU ran stale code, so the tests that have not passed run again");
+        args = [&["--exact"], &pending[..]].concat();
+        args.extend(options.full.then_some("--include-ignored"));
+    }
+    Ok(())
 }
 
-/// Runs a test program, showing its output as it comes.
-fn count(name: &str, command: &mut Command, tally: &mut Tally) -> Result<()> {
-    let child = command.stdout(Stdio::piped()).spawn();
+/// Runs a test program, showing its output as it comes. Returns that, and the exit status.
+fn show(name: &str, command: &mut Command) -> Result<(String, u8)> {
+    let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn();
     let mut child = child.with_context(|| format!("cannot start {name}"))?;
     let mut output = String::new();
     for line in BufReader::new(child.stdout.take().context("no pipe")?).split(b'\n') {
@@ -145,6 +169,5 @@ fn count(name: &str, command: &mut Command, tally: &mut Tally) -> Result<()> {
         print!("{line}");
         output.push_str(&line);
     }
-    tally.add_run(name, &output, child.wait()?.success());
-    Ok(())
+    Ok((output, exit_code(child.wait()?)))
 }

@@ -57,6 +57,20 @@ impl Tally {
         }
     }
 
+    /// Counts and returns only the tests that passed or gave up, in a run that is to be continued.
+    pub fn add_passes<'a>(&mut self, output: &'a str) -> Vec<&'a str> {
+        let passed = |line: &'a str| line.strip_prefix("test ")?.strip_suffix(" ... ok");
+        let names: Vec<_> = output.lines().filter_map(passed).collect();
+        for name in &names {
+            let notice = format!("skipped {name}: ");
+            match output.lines().find_map(|line| line.strip_prefix(&notice)) {
+                Some(reason) => self.skip(name, reason),
+                None => self.passed += 1,
+            }
+        }
+        names
+    }
+
     pub fn is_empty(&self) -> bool {
         self.passed == 0 && self.failed.is_empty() && self.skipped.is_empty()
     }
@@ -109,6 +123,17 @@ mod tests {
             tally.to_string(),
             "skipped: b: long; --full runs it\nskipped: c: no Docker\nFAILED: d\n\
              1 passed, 1 failed, 2 skipped"
+        );
+    }
+
+    #[test]
+    fn a_run_to_be_continued_counts_only_what_is_settled() {
+        let output = "test a ... ok\ntest b ... FAILED\nskipped c: why\ntest c ... ok\ntest d ... ";
+        let mut tally = Tally::default();
+        assert_eq!(tally.add_passes(output), ["a", "c"]);
+        assert_eq!(
+            tally.to_string(),
+            "skipped: c: why\n1 passed, 0 failed, 1 skipped"
         );
     }
 

@@ -27,6 +27,7 @@ struct Streams {
 
 /// Runs one command for the xtask outside, which then stops the machine.
 pub fn serve() -> Result<u8> {
+    let _idle_vm = super::cpus::start_second()?;
     let port = open_port()?;
     wire::send(&port, Kind::Ready, &[])?;
     let (mut argv, mut window) = (Vec::new(), None);

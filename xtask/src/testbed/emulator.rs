@@ -1,8 +1,7 @@
 //! Chooses the QEMU that runs the testbed.
 //!
-//! Before 8.1, an emulated CPU can keep a stale translation of code that another CPU rewrites at
-//! the same moment. Linux rewrites its own code at boot and with every new VM, and then dies on
-//! a breakpoint that is no longer there.
+//! Before 8.1 it translates code without locking the page, which widens the race that `cpus`
+//! describes. Running both CPUs on one thread is no way out: guests with two vCPUs then hang.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -13,7 +12,7 @@ use crate::command::{Run, script};
 use crate::{files, paths};
 
 const PROGRAM: &str = "qemu-system-x86_64";
-const FIRST_SOUND_VERSION: (u32, u32) = (8, 1);
+const WANTED_VERSION: (u32, u32) = (8, 1);
 const UNPACK: &str = include_str!("unpack-qemu.sh");
 
 /// Puts a newer QEMU in the cache if the installed one is too old and one is to be had.
@@ -21,7 +20,7 @@ pub fn prepare() -> Result<()> {
     let cache = paths::cache()?;
     let dir = unpacked(&cache);
     let _lock = files::lock(&cache.join("testbed/lock"))?;
-    if dir.exists() || is_installed_one_sound()? {
+    if dir.exists() || is_installed_one_recent()? {
         return Ok(());
     }
     let release = files::read_text(Path::new("/etc/os-release")).unwrap_or_default();
@@ -34,12 +33,12 @@ pub fn prepare() -> Result<()> {
             return Ok(std::fs::rename(partial, dir)?);
         }
     }
-    eprintln!("xtask: this QEMU is older than 8.1, so the testbed's CPUs share one thread");
+    eprintln!("xtask: this QEMU is older than 8.1, so the testbed may crash now and then");
     Ok(())
 }
 
 /// The start of a QEMU command line, with its CPUs and their clock.
-pub fn command(cache: &Path, count_instructions: bool) -> Result<Command> {
+pub fn command(cache: &Path, count_instructions: bool) -> Command {
     let usr = unpacked(cache).join("usr");
     let mut qemu = Command::new(PROGRAM);
     if usr.exists() {
@@ -50,22 +49,20 @@ pub fn command(cache: &Path, count_instructions: bool) -> Result<Command> {
     }
     if count_instructions {
         qemu.args(["-accel", "tcg", "-icount", "shift=0", "-smp", "1"]);
-    } else if usr.exists() || is_installed_one_sound()? {
-        qemu.args(["-accel", "tcg,thread=multi", "-smp", "2"]);
     } else {
-        qemu.args(["-accel", "tcg,thread=single", "-smp", "2"]);
+        qemu.args(["-accel", "tcg,thread=multi", "-smp", "2"]);
     }
-    Ok(qemu)
+    qemu
 }
 
 fn unpacked(cache: &Path) -> PathBuf {
     cache.join(format!("testbed/qemu-{}", files::cache_key([UNPACK])))
 }
 
-fn is_installed_one_sound() -> Result<bool> {
+fn is_installed_one_recent() -> Result<bool> {
     let banner = Command::new(PROGRAM).arg("--version").read()?;
     let version = parse_version(&banner).context("cannot tell QEMU's version")?;
-    Ok(version >= FIRST_SOUND_VERSION)
+    Ok(version >= WANTED_VERSION)
 }
 
 fn parse_version(banner: &str) -> Option<(u32, u32)> {
@@ -80,7 +77,7 @@ mod tests {
     #[test]
     fn versions_compare_as_numbers() {
         let version = |text| parse_version(&format!("QEMU emulator version {text}")).unwrap();
-        assert!(version("7.2.22 (Debian 1:7.2+dfsg-7)") < FIRST_SOUND_VERSION);
-        assert!(version("10.0.2") > FIRST_SOUND_VERSION);
+        assert!(version("7.2.22 (Debian 1:7.2+dfsg-7)") < WANTED_VERSION);
+        assert!(version("10.0.2") > WANTED_VERSION);
     }
 }

@@ -4,6 +4,7 @@
 //! the command and relays its stdio over a virtio serial port.
 
 pub mod agent;
+mod cpus;
 mod emulator;
 mod image;
 mod qemu;
@@ -15,7 +16,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+pub use cpus::{STALE_BREAKPOINT, TRY_AGAIN};
 pub use image::prepare;
+
+const LOG_TAIL_LINES: usize = 40;
 
 pub struct Machine {
     /// The folder that `prepare` returned.
@@ -30,10 +34,14 @@ pub struct Machine {
 /// Boots the machine, runs `argv` in it and returns the exit status.
 pub fn run(machine: &Machine, argv: &[OsString]) -> Result<u8> {
     let (mut running, port) = qemu::start(machine)?;
-    relay::run(port, argv).map_err(|error| {
-        error.context(format!(
-            "the testbed failed. Its last words:\n{}",
-            running.log_tail()
-        ))
+    relay::run(port, argv).or_else(|error| {
+        let log = running.log();
+        if log.contains(STALE_BREAKPOINT) {
+            eprintln!("xtask: the testbed died of a known race in QEMU; run the command again");
+            return Ok(TRY_AGAIN);
+        }
+        let lines: Vec<_> = log.lines().collect();
+        let tail = lines[lines.len().saturating_sub(LOG_TAIL_LINES)..].join("\n");
+        Err(error.context(format!("the testbed failed. Its last words:\n{tail}")))
     })
 }

@@ -15,8 +15,6 @@ use super::{Machine, emulator, image};
 use crate::command::Run;
 use crate::paths;
 
-const LOG_TAIL_LINES: usize = 40;
-
 /// The testbed's processes. They end when this is dropped, or when the thread that made it ends.
 pub struct Running {
     children: Vec<Child>,
@@ -45,7 +43,7 @@ pub fn start(machine: &Machine) -> Result<(Running, UnixStream)> {
     let checkout = running.serve(paths::checkout(), "auto")?;
     let (port, agent_end) = UnixStream::pair()?;
 
-    let mut qemu = emulator::command(&machine.cache, machine.count_instructions)?;
+    let mut qemu = emulator::command(&machine.cache, machine.count_instructions);
     qemu.args([
         "-nodefaults",
         "-no-user-config",
@@ -72,8 +70,7 @@ pub fn start(machine: &Machine) -> Result<(Running, UnixStream)> {
         &format!("/proc/self/fd/{}", initramfs.as_raw_fd()),
     ]);
     // The timer check and the watchdogs misfire when the emulator waits for a busy CPU.
-    let options =
-        "console=ttyS0 quiet panic=-1 no_timer_check nowatchdog tsc=reliable cryptomgr.notests";
+    let options = "console=ttyS0 quiet panic=-1 maxcpus=1 no_timer_check nowatchdog tsc=reliable cryptomgr.notests";
     qemu.args(["-append", options, "-serial", "stdio"]);
 
     let sockets = [
@@ -136,8 +133,8 @@ impl Running {
         Ok(())
     }
 
-    /// Stops the machine and returns the end of its log.
-    pub fn log_tail(&mut self) -> String {
+    /// Stops the machine and returns its log.
+    pub fn log(&mut self) -> String {
         self.stop();
         let mut bytes = Vec::new();
         if let Err(error) = self
@@ -147,9 +144,7 @@ impl Running {
         {
             return format!("(unreadable: {error})");
         }
-        let text = String::from_utf8_lossy(&bytes);
-        let lines: Vec<_> = text.lines().collect();
-        lines[lines.len().saturating_sub(LOG_TAIL_LINES)..].join("\n")
+        String::from_utf8_lossy(&bytes).into_owned()
     }
 
     fn stop(&mut self) {

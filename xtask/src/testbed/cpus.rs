@@ -1,0 +1,33 @@
+//! Keeps the testbed's kernel from rewriting hot code while two CPUs run.
+//!
+//! QEMU drops its translation of an instruction just before a write to it, not after. Another CPU
+//! can translate the old bytes in between, and Linux, which patches code by way of a breakpoint,
+//! then dies on one that is no longer there. It patches the scheduler for its first VM and first
+//! CPU limit, and again after the last. So the testbed boots on one CPU, and keeps one of each.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+use kvm_ioctls::{Kvm, VcpuFd};
+
+/// What a kernel prints when it meets such a breakpoint all the same.
+pub const STALE_BREAKPOINT: &str = "Oops: int3";
+/// xtask's exit status if that kernel was the testbed's: EX_TEMPFAIL.
+pub const TRY_AGAIN: u8 = 75;
+
+/// Starts the second CPU. The result is a VM that never runs, and must be kept.
+pub fn start_second() -> Result<Option<VcpuFd>> {
+    let online = Path::new("/sys/devices/system/cpu/cpu1/online");
+    if !online.exists() {
+        return Ok(None);
+    }
+    let cgroup = Path::new("/sys/fs/cgroup/testbed");
+    fs::create_dir(cgroup)?;
+    fs::write(cgroup.join("cpu.max"), "100000")?;
+    let vm = Kvm::new()?.create_vm()?;
+    vm.create_irq_chip()?;
+    let vcpu = vm.create_vcpu(0)?;
+    fs::write(online, "1")?;
+    Ok(Some(vcpu))
+}
