@@ -1,1 +1,4 @@
 //! Unmodified programs do real work in ring 0.
+
+mod build;
+mod servers;
