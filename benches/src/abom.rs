@@ -8,8 +8,8 @@ use crate::selection::Selection;
 use crate::table::Table;
 
 const CONNECTIONS: usize = 4;
-const WARM_UP_EACH: u64 = 250;
-const REQUESTS_EACH: u64 = 500;
+const WARM_UP_EACH: u64 = 200;
+const REQUESTS_EACH: u64 = 400;
 const GCC: &str = "gcc build";
 
 pub fn run(selection: &Selection) -> Vec<Table> {
@@ -28,6 +28,7 @@ pub fn run(selection: &Selection) -> Vec<Table> {
 }
 
 fn add_share(table: &mut Table, row: &str, (during, at_end): (Stats, Stats)) {
+    eprintln!("bench: {:.2}% of {during:?}", during.percent_direct());
     table.add(row, "% direct", during.percent_direct());
     table.add(row, "calls", during.calls() as f64);
     table.add(row, "trapped", during.calls_trapped as f64);
@@ -51,10 +52,10 @@ fn build(shares: &mut Table, costs: &mut Table) {
     for (column, mode) in [("ABOM on", Mode::Ring0), ("ABOM off", Mode::NoAbom)] {
         let build = GccBuild::new(Container::system().mode(mode).args(&["sh"]));
         let mut shell = Shell::new(&mut build.0.command(&["run"]), &[]);
-        // The first build reads the compiler from the host.
-        shell.run(GccBuild::COMMAND);
+        // This reads the compiler from the host.
+        shell.run(&format!("{} fixdep", GccBuild::COMMAND));
         let before = shell.stats();
-        for _ in 0..meter::rounds() {
+        for _ in 0..meter::rounds_of_long_work() {
             let ((), cost) = meter::measure(|| shell.run(GccBuild::COMMAND));
             costs.add(GCC, column, cost.amount / 1e6);
         }

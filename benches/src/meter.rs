@@ -33,6 +33,11 @@ pub fn rounds() -> usize {
     if counts_instructions() { 3 } else { 7 }
 }
 
+/// The same for work of billions of instructions, which takes the testbed minutes.
+pub fn rounds_of_long_work() -> usize {
+    if counts_instructions() { 1 } else { rounds() }
+}
+
 /// Multiplies an amount of work that suits the testbed, so that hardware has enough to time.
 pub fn scaled(count: u64) -> u64 {
     count * if counts_instructions() { 1 } else { 10 }
