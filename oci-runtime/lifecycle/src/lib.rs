@@ -20,7 +20,8 @@ mod launch;
 mod monitor;
 mod network;
 mod pod;
-pub mod seccomp;
+#[expect(clippy::enum_variant_names)]
+mod seccomp;
 mod stand_in;
 mod store;
 mod sys;

@@ -15,7 +15,7 @@ fn cycle(at_once: usize, each: usize) {
         let script = format!("seq {LINES}; seq {LINES} >&2; exit 7");
         let container = Container::busybox().memory_mib(32).sh(&script);
         let container = container.namespace("network", network.server_namespace());
-        for _ in 0..each {
+        for round in 1..=each {
             let output = container.run();
             output.exits_with(7);
             assert!(
@@ -23,6 +23,7 @@ fn cycle(at_once: usize, each: usize) {
                 "{output}"
             );
             assert_gone(&container, &network);
+            println!("{}: round {round} of {each} was clean", container.id);
         }
         let root = container.rootfs.path().to_str().unwrap();
         for process in fs::read_dir("/proc").unwrap().flatten() {

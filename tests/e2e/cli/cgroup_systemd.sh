@@ -6,9 +6,9 @@ cgroup=/sys/fs/cgroup/systemd-$id
 
 mkdir "$cgroup"
 boot() {
-	echo $BASHPID >"$cgroup/cgroup.procs"
 	# shellcheck disable=SC2016 # for the inner shell to expand
-	exec unshare --mount --cgroup --pid --fork --mount-proc sh -ec '
+	exec unshare --mount --pid --fork --mount-proc \
+		sh -ec 'echo $$ >"$0/cgroup.procs"; exec unshare --cgroup sh -ec "$1"' "$cgroup" '
 		umount /sys/fs/cgroup
 		mount -t cgroup2 cgroup2 /sys/fs/cgroup
 		mount -t tmpfs run /run

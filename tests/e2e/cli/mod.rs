@@ -2,6 +2,7 @@
 
 mod bad_config;
 mod cgroups;
+mod check;
 mod descriptors;
 mod hooks;
 mod lifecycle;

@@ -232,7 +232,7 @@ fn folders(path: &Path) -> io::Result<BTreeMap<String, PathBuf>> {
     let mut folders = BTreeMap::new();
     for entry in mount::table()?
         .iter()
-        .filter(|entry| entry.point.starts_with(TOP))
+        .filter(|entry| entry.point.starts_with(TOP) && entry.is_visible())
     {
         let controllers = V1_CONTROLLERS.into_iter().filter(|controller| {
             entry.fs_type == "cgroup" && entry.fs_options.split(',').any(|name| name == *controller)

@@ -133,9 +133,10 @@ impl VmSize {
         (self.capacity + overhead).next_multiple_of(2 * MIB)
     }
 
-    /// The limit of the host's cgroup: the RAM, its page tables, and runxc's own processes.
+    /// The limit of the host's cgroup: the RAM, runxc's own processes, and the file server's
+    /// record of each file in the guest's cache, which grows with the RAM.
     pub fn host_memory(self) -> u64 {
-        (self.ram() + self.ram() / 128 + 32 * MIB).next_multiple_of(MIB)
+        (self.ram() + self.ram() / 4 + 32 * MIB).next_multiple_of(MIB)
     }
 
     /// Says what in `limits` is more than this VM has.

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::CWD;
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
@@ -124,6 +124,14 @@ pub struct Entry {
     pub point: PathBuf,
     pub fs_type: String,
     pub fs_options: String,
+}
+
+impl Entry {
+    /// Whether its path leads to it, and not to a later mount.
+    pub fn is_visible(&self) -> bool {
+        let found = statx(CWD, &self.point, AtFlags::NO_AUTOMOUNT, StatxFlags::MNT_ID);
+        found.is_ok_and(|stat| stat.stx_mnt_id == self.id)
+    }
 }
 
 pub fn table() -> io::Result<Vec<Entry>> {

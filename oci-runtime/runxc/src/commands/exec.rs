@@ -1,10 +1,11 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use runxc_lifecycle::{Bytes, Foreground, ProcessSpec, Runtime};
+use runxc_lifecycle::{Bytes, Foreground, ProcessSpec, Runtime, Status};
 
 use super::create::Connection;
 
@@ -39,6 +40,9 @@ pub struct Exec {
     /// Forbid gaining privileges
     #[arg(long)]
     no_new_privs: bool,
+    /// If the container is paused, wait until it is resumed
+    #[arg(long)]
+    ignore_paused: bool,
     /// Accepted for runc's sake: the guest has no security modules
     #[arg(long, hide = true)]
     apparmor: Option<String>,
@@ -52,7 +56,12 @@ pub struct Exec {
 
 impl Exec {
     pub fn run(self, runtime: &Runtime) -> Result<u8> {
-        let container = runtime.open(&self.words[0].to_string_lossy())?;
+        let id = self.words[0].to_string_lossy();
+        let mut container = runtime.open(&id)?;
+        while self.ignore_paused && container.status() == Status::Paused {
+            container.stops_within(Duration::from_millis(100));
+            container = runtime.open(&id)?;
+        }
         let process = match &self.process {
             Some(path) => ProcessSpec::load(path)?,
             None => self.adapt(container.process()?)?,
