@@ -19,17 +19,25 @@ const E820_RAM: u32 = 1;
 /// Linux's COMMAND_LINE_SIZE, less the terminator.
 const MAX_COMMAND_LINE: usize = 2047;
 
-/// A panic resets the machine at once, and as a warm reboot, which tells it from
-/// a clean end. An interrupt always means a used buffer, so X-LibOS need not ask.
-const PARAMETERS: &str = "console=ttyS0 earlycon=uart8250,io,0x3f8 panic=-1 reboot=k,panic_warm no_timer_check \
-     virtio_mmio.used_buffers_only=1";
+const PARAMETERS: &[&str] = &[
+    "console=ttyS0 earlycon=uart8250,io,0x3f8 no_timer_check",
+    // A panic resets the machine at once, and as a warm reboot, which tells it
+    // from a clean end.
+    "panic=-1 reboot=k,panic_warm",
+    // An interrupt always means a used buffer, so X-LibOS need not ask.
+    "virtio_mmio.used_buffers_only=1",
+    // Linux reports no free memory unless 32 blocks are free, which at 2 MiB each
+    // a small VM never has.
+    "page_reporting.page_reporting_order=7",
+    // Nor does it report what its CPUs keep in reserve, which would grow to an
+    // eighth of all and not shrink while idle.
+    "sysctl.vm.percpu_pagelist_high_fraction=256",
+];
 
 pub fn command_line(devices: usize, verbose: bool, extra: &str) -> Result<String, Error> {
     // First, so that it also holds for the early console.
-    let mut line = format!(
-        "{} {PARAMETERS}",
-        if verbose { "loglevel=7" } else { "quiet" }
-    );
+    let level = if verbose { "loglevel=7" } else { "quiet" };
+    let mut line = format!("{level} {}", PARAMETERS.join(" "));
     for index in 0..devices {
         let (address, irq) = (virtio_address(index), virtio_irq(index));
         line += &format!(" virtio_mmio.device=4K@{address:#x}:{irq}");
