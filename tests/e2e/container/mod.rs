@@ -19,6 +19,7 @@ mod status;
 mod stdio;
 mod terminal;
 mod validation;
+mod volume_locks;
 mod volumes;
 
 use runxc_tests::{Container, Running, Runtime};
