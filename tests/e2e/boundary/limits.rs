@@ -1,0 +1,75 @@
+//! What a VM takes of the host's memory and descriptors.
+
+use std::fs;
+use std::io::Write;
+
+use runxc_tests::{Container, Run, is_full, scratch, sh, wait_until};
+
+use super::scene::processes_of;
+
+fn monitor(container: &Container) -> String {
+    let is_monitor = |pid: &String| {
+        fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name.contains("monitor"))
+    };
+    processes_of(container)
+        .into_iter()
+        .find(is_monitor)
+        .unwrap()
+}
+
+fn resident_mib(pid: &str) -> u64 {
+    let pages = fs::read_to_string(format!("/proc/{pid}/statm")).unwrap();
+    pages.split(' ').nth(1).unwrap().parse::<u64>().unwrap() / 256
+}
+
+#[test]
+fn memory_is_taken_when_touched_and_given_back_when_freed() {
+    let container = Container::busybox().memory_mib(512).sh("exec 3<&0
+        echo idle; read -r _
+        dd if=/dev/zero bs=200M count=1 | { head -c 1 > /dev/null; echo full; read -r _ <&3; }
+        read -r _");
+    let mut running = container.spawn();
+    let mut input = running.take_stdin();
+    running.wait_for("idle");
+    let monitor = monitor(&container);
+    let idle = resident_mib(&monitor);
+    assert!(idle < 100, "{idle} MiB of 512 are taken at the start");
+
+    writeln!(input).unwrap();
+    running.wait_for("full");
+    let full = resident_mib(&monitor);
+    assert!(full > idle + 180, "{idle} MiB became only {full}");
+
+    writeln!(input).unwrap();
+    wait_until("the memory to come back", || {
+        resident_mib(&monitor) < idle + 20
+    });
+    println!(
+        "{idle} MiB idle, {full} full, {} afterwards",
+        resident_mib(&monitor)
+    );
+}
+
+/// The long form has more files than the guest has memory to remember.
+#[test]
+fn a_large_tree_takes_few_descriptors_even_with_64_mib() {
+    let folders = if is_full() { 1000 } else { 40 };
+    let tree = scratch();
+    sh(r#"for folder in $(seq "$1"); do mkdir "$folder"; echo "$folder"/{1..100}; done | xargs touch
+        echo found > 1/1"#)
+    .arg(folders.to_string())
+    .current_dir(&tree)
+    .run()
+    .ok();
+    let container = Container::busybox()
+        .memory_mib(64)
+        .bind(&tree, "/tree", "ro");
+    let container = container.sh("cd /tree/1; find /tree -type f | wc -l; cat 1; cat");
+    let mut running = container.spawn();
+    running.wait_for("found");
+    let descriptors = fs::read_dir(format!("/proc/{}/fd", monitor(&container)))
+        .unwrap()
+        .count();
+    assert!(descriptors < 2500, "{descriptors} descriptors");
+    assert_eq!(running.wait().ok(), format!("{}\nfound", folders * 100));
+}
