@@ -7,9 +7,10 @@ use crate::meter;
 use crate::selection::Selection;
 use crate::table::Table;
 
-const CONNECTIONS: usize = 4;
-const WARM_UP_EACH: u64 = 200;
-const REQUESTS_EACH: u64 = 400;
+const CONNECTIONS: usize = 2;
+const WARM_UP_EACH: u64 = 150;
+const REQUESTS_EACH: u64 = 150;
+const SHOW_STATS: &str = "cat /proc/xlibos/stats; echo\n";
 const GCC: &str = "gcc build";
 
 pub fn run(selection: &Selection) -> Vec<Table> {
@@ -37,13 +38,15 @@ fn add_share(table: &mut Table, row: &str, (during, at_end): (Stats, Stats)) {
 
 /// Returns the counters of the measured load alone, and those at its end.
 fn serve(service: &'static Service) -> (Stats, Stats) {
-    let mut server = service.start(Container::system().memory_mib(1024));
-    let mut shell = Shell::new(&mut server.container.command(&["exec"]), &["sh"]);
+    let container = Container::system().memory_mib(1024).install("counters");
+    let mut server = service.start(container);
+    let mut exec = server.container.command(&["exec"]);
+    let mut counters = Connection::through(exec.arg("counters")).unwrap();
     let mut clients = server.connect(CONNECTIONS);
-    server.load(&mut clients, WARM_UP_EACH);
-    let before = shell.stats();
+    server.load(&mut clients, meter::scaled(WARM_UP_EACH));
+    let before = read_stats(&mut counters, "\n");
     server.load(&mut clients, meter::scaled(REQUESTS_EACH));
-    let after = shell.stats();
+    let after = read_stats(&mut counters, "\n");
     server.audit(&mut clients);
     (after - before, after)
 }
@@ -51,15 +54,15 @@ fn serve(service: &'static Service) -> (Stats, Stats) {
 fn build(shares: &mut Table, costs: &mut Table) {
     for (column, mode) in [("ABOM on", Mode::Ring0), ("ABOM off", Mode::NoAbom)] {
         let build = GccBuild::new(Container::system().mode(mode).args(&["sh"]));
-        let mut shell = Shell::new(&mut build.0.command(&["run"]), &[]);
+        let mut shell = Connection::through(&mut build.0.command(&["run"])).unwrap();
         // This reads the compiler from the host.
-        shell.run(&format!("{} fixdep", GccBuild::COMMAND));
-        let before = shell.stats();
+        execute(&mut shell, &format!("{} fixdep", GccBuild::COMMAND));
+        let before = read_stats(&mut shell, SHOW_STATS);
         for _ in 0..meter::rounds_of_long_work() {
-            let ((), cost) = meter::measure(|| shell.run(GccBuild::COMMAND));
+            let ((), cost) = meter::measure(|| execute(&mut shell, GccBuild::COMMAND));
             costs.add(GCC, column, cost.amount / 1e6);
         }
-        let after = shell.stats();
+        let after = read_stats(&mut shell, SHOW_STATS);
         build.check();
         if mode == Mode::Ring0 {
             add_share(shares, "gcc build (glibc)", (after - before, after));
@@ -69,24 +72,14 @@ fn build(shares: &mut Table, costs: &mut Table) {
     costs.add(GCC, "% extra", 100.0 * (ratio - 1.0));
 }
 
-/// A shell that stays in the container, so that reading the counters adds few calls to them.
-struct Shell(Connection);
+fn execute(shell: &mut Connection, command: &str) {
+    shell.ask(&format!("{command}; echo $?\n"), &["0"]).unwrap();
+}
 
-impl Shell {
-    fn new(runtime: &mut std::process::Command, args: &[&str]) -> Self {
-        Self(Connection::through(runtime.args(args)).unwrap())
-    }
-
-    fn run(&mut self, command: &str) {
-        self.0
-            .ask(&format!("{command}; echo $?\n"), &["0"])
-            .unwrap();
-    }
-
-    fn stats(&mut self) -> Stats {
-        self.0.send("cat /proc/xlibos/stats; echo\n").unwrap();
-        let lines = std::iter::repeat_with(|| self.0.line().unwrap());
-        let lines: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-        Stats::parse(&lines.join("\n"))
-    }
+/// Asks a program in the container for the counters, which an empty line ends.
+fn read_stats(program: &mut Connection, request: &str) -> Stats {
+    program.send(request).unwrap();
+    let lines = std::iter::repeat_with(|| program.line().unwrap());
+    let lines: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    Stats::parse(&lines.join("\n"))
 }
