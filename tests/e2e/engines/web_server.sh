@@ -30,6 +30,13 @@ if [ "$who" = user ]; then
 	as=(setpriv --reuid=4242 --regid=4242 --clear-groups env "HOME=$work/home" XDG_RUNTIME_DIR=/run/user/4242)
 fi
 
+wait_for_log() {
+	until grep -qs "$1" daemons.log; do
+		kill -0 $!
+		sleep 3
+	done
+}
+
 limits=(--memory 128m --cpus 1)
 [ "$who" = root ] || limits=()
 case $name in
@@ -48,10 +55,14 @@ podman5)
 	engine=("${as[@]}" env "CONTAINERS_CONF=$work/containers.conf" podman5/bin/podman --storage-driver overlay)
 	;;
 docker)
-	dockerd --add-runtime runxc=$runxc --cgroup-parent "/${work##*/}" >dockerd.log 2>&1 &
-	trap 'tail -n 20 dockerd.log >&2; rmdir "/sys/fs/cgroup/${work##*/}"' EXIT
+	trap 'tail -n 20 daemons.log >&2; rmdir "/sys/fs/cgroup/${work##*/}" || :' EXIT
+	# dockerd gives a containerd of its own too little time to start under emulation.
+	containerd --config /dev/null --root containerd >>daemons.log 2>&1 &
+	wait_for_log 'containerd successfully booted'
+	dockerd --containerd /run/containerd/containerd.sock --add-runtime runxc=$runxc \
+		--cgroup-parent "/${work##*/}" >>daemons.log 2>&1 &
+	wait_for_log 'API listen on'
 	engine=(/usr/bin/docker --host unix:///run/docker.sock)
-	until "${engine[@]}" info >/dev/null; do kill -0 $! && sleep 2; done
 	;;
 esac
 engine() { "${engine[@]}" "$@"; }
