@@ -14,8 +14,8 @@ rm -rf source validation
 cp --recursive --no-preserve=mode "$(sed -n 's/.*"Dir": "\(.*\)",/\1/p' <<<"$download")" source
 rm -rf source/vendor
 
-# Its limit of 10 seconds for a container is too short for an emulated machine under load.
-sed -i 's/LifecycleStatusStopped, 10\*time.Second/LifecycleStatusStopped, 90*time.Second/' source/validation/util/test.go
+# It gives a container 5 or 10 seconds to end, too little on an emulated machine under load.
+sed -i '/^func WaitingForStatus/a if status == LifecycleStatusStopped { retryTimeout *= 9 }' source/validation/util/test.go
 (
 	cd source
 	go build -ldflags '-s -w' -o ../runtimetest ./cmd/runtimetest
