@@ -1,10 +1,9 @@
 //! What a database has committed outlives its VM.
 
 use std::collections::BTreeSet;
-use std::os::unix::fs::chown;
 
 use runxc_tests::{
-    Container, Run, Runtime, TIME_LIMIT, is_installed, json, on_both, scratch, sh, skip, wait_until,
+    Container, Run, Runtime, TIME_LIMIT, json, on_both, prepared, scratch, sh, skip, wait_until,
 };
 
 on_both!(
@@ -19,8 +18,7 @@ const COMMITS_BEFORE_A_KILL: usize = 200;
 /// Lists the rows that it finds, then commits more for ever, printing each once it is committed.
 /// Frequent checkpoints make recovery depend on the data files as well as on the log.
 const SCRIPT: &str = r#"PATH=$(ls -d /usr/lib/postgresql/*/bin | tail -n1):$PATH
-    export PGDATA=/volume/data PGHOST=/dev/shm PGDATABASE=postgres PGCTLTIMEOUT=1000
-    test -e $PGDATA || initdb --no-locale --data-checksums --auth=trust >&2
+    export PGDATA=/volume/data PGHOST=/dev/shm PGUSER=test PGDATABASE=postgres PGCTLTIMEOUT=1000
     rm -f $PGDATA/postmaster.pid
     pg_ctl start --options "-h '' -k $PGHOST" >&2
     sql() { psql --no-psqlrc --quiet --no-align --tuples-only --set ON_ERROR_STOP=1 "$@"; }
@@ -38,11 +36,17 @@ fn ids(output: &str, prefix: &str) -> BTreeSet<u32> {
 }
 
 fn postgresql_keeps_every_committed_row_across_kills(runtime: Runtime) {
-    if !is_installed("pg_ctlcluster") {
+    let empty = prepared("container").join("database");
+    if !empty.exists() {
         skip!("PostgreSQL is not installed");
     }
     let volume = scratch();
-    chown(&volume, Some(NOBODY), Some(NOBODY)).unwrap();
+    let mut copy = sh(r#"cp -r "$1" "$2/data"; chown -R "$3" "$2""#);
+    copy.arg(empty)
+        .arg(volume.path())
+        .arg(NOBODY.to_string())
+        .run()
+        .ok();
     let mut committed = BTreeSet::new();
     for _ in 0..=KILLS {
         let container = Container::system()

@@ -1,7 +1,21 @@
 #!/bin/bash
-# Builds the validation suite of the OCI's runtime-tools.
+# Builds the validation suite of the OCI's runtime-tools, and an empty PostgreSQL database.
 set -euo pipefail
 [ "$RUNXC_FULL" = 1 ] || exit 0
+
+initdb=$(find /usr/lib/postgresql -name initdb 2>/dev/null | sort --version-sort | tail -n 1) || true
+rm -rf database
+if [ -n "$initdb" ]; then
+	scratch=$(mktemp --directory)
+	as_user=()
+	if [ "$EUID" = 0 ]; then
+		chown nobody "$scratch"
+		as_user=(setpriv --reuid=nobody)
+	fi
+	(cd / && "${as_user[@]}" "$initdb" --no-sync --no-locale --data-checksums --auth=trust --username=test "$scratch") >/dev/null
+	cp --recursive "$scratch" database
+	rm -rf "$scratch"
+fi
 
 module=github.com/opencontainers/runtime-tools@v0.9.1-0.20250523060157-0ea5ed0382a2
 sum=h1:2xZEHOdeQBV6PW8ZtimN863bIOl7OCW/X10K0cnxKeA=

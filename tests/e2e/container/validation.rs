@@ -41,6 +41,10 @@ fn only_the_documented_programs_fail(runtime: Runtime) {
         command.current_dir(&suite).env("RUNTIME", runtime.name());
         let output = command.run_within(5 * TIME_LIMIT);
         total += 1;
+        println!(
+            "{name} {}",
+            if passes(&output) { "passes" } else { "fails" }
+        );
         if !passes(&output) {
             if !documented.contains(&name) {
                 eprintln!("{output}");
