@@ -19,6 +19,7 @@ mod status;
 mod stdio;
 mod terminal;
 mod validation;
+mod volume_groups;
 mod volume_locks;
 mod volumes;
 

@@ -10,10 +10,12 @@ use std::time::Duration;
 use virtiofsd::filesystem::*;
 use virtiofsd::fuse::{Attr, SetattrIn};
 use virtiofsd::passthrough::PassthroughFs;
+use virtiofsd::soft_idmap::Id;
 
 use super::nodes::stale;
 use super::session::{Handle, OPEN_FLAGS, Session};
 use super::{Limits, component, errno};
+use crate::error::os_result;
 use crate::thread::lock;
 
 /// So that one request cannot hold a thread for long. Callers expect short copies.
@@ -23,13 +25,18 @@ const MAX_COPY: u64 = 64 << 20;
 pub struct Guard {
     backend: Arc<PassthroughFs>,
     session: Arc<Mutex<Session>>,
+    sets_groups: bool,
 }
 
 impl Guard {
     pub fn new(backend: PassthroughFs, limits: Limits) -> Self {
         let backend = Arc::new(backend);
         let session = Arc::new(Mutex::new(Session::new(backend.clone(), limits)));
-        Self { backend, session }
+        Self {
+            backend,
+            session,
+            sets_groups: may_set_groups(),
+        }
     }
 
     pub fn session(&self) -> MutexGuard<'_, Session> {
@@ -44,6 +51,16 @@ impl Guard {
 
     fn handle(&self, handle: u64) -> io::Result<Handle> {
         self.session().handle(handle)
+    }
+
+    /// The guest names the supplementary group by which its user may create a file.
+    /// virtiofsd fails if it cannot join that group, and leaves it again only if it
+    /// also changed user. A server that cannot do so has its user's groups already.
+    fn usable(&self, ctx: Context, mut more: Extensions) -> Extensions {
+        if !self.sets_groups || ctx.uid.is_root() {
+            more.sup_gids.clear();
+        }
+        more
     }
 
     /// Runs a request that answers with the entry for `name` in `parent`.
@@ -71,6 +88,14 @@ impl Guard {
         nodes.unlink(parent, name);
         Ok(())
     }
+}
+
+fn may_set_groups() -> bool {
+    // SAFETY: changes nothing. The kernel checks for the right, then faults on the list.
+    let probe = os_result(unsafe { libc::syscall(libc::SYS_setgroups, 1, 0) });
+    // SAFETY: geteuid has no preconditions.
+    let is_root = unsafe { libc::geteuid() } == 0;
+    is_root && probe.is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
 }
 
 /// virtiofsd panics on an offset that does not fit an `off_t`.
@@ -150,6 +175,7 @@ impl FileSystem for Guard {
         name: &CStr,
         more: Extensions,
     ) -> io::Result<Entry> {
+        let more = self.usable(ctx, more);
         self.entry(parent, name, |parent| {
             self.backend.symlink(ctx, target, parent, name, more)
         })
@@ -165,6 +191,7 @@ impl FileSystem for Guard {
         umask: u32,
         more: Extensions,
     ) -> io::Result<Entry> {
+        let more = self.usable(ctx, more);
         if !matches!(
             mode & libc::S_IFMT,
             libc::S_IFREG | libc::S_IFIFO | libc::S_IFSOCK
@@ -185,6 +212,7 @@ impl FileSystem for Guard {
         umask: u32,
         more: Extensions,
     ) -> io::Result<Entry> {
+        let more = self.usable(ctx, more);
         self.entry(parent, name, |parent| {
             self.backend.mkdir(ctx, parent, name, mode, umask, more)
         })
@@ -263,6 +291,7 @@ impl FileSystem for Guard {
         more: Extensions,
     ) -> io::Result<(Entry, Option<u64>, OpenOptions)> {
         const EXCLUSIVE: u32 = libc::O_EXCL as u32;
+        let more = self.usable(ctx, more);
         component(name)?;
         let mut session = self.session();
         session.check_room()?;
