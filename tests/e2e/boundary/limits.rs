@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::Write;
 
-use runxc_tests::{Container, Run, is_full, scratch, sh, wait_until};
+use runxc_tests::{Container, is_full, scratch, wait_until};
 
 use super::scene::processes_of;
 
@@ -53,23 +53,33 @@ fn memory_is_taken_when_touched_and_given_back_when_freed() {
 /// The long form has more files than the guest has memory to remember.
 #[test]
 fn a_large_tree_takes_few_descriptors_even_with_64_mib() {
-    let folders = if is_full() { 1000 } else { 40 };
+    const PER_PART: usize = 4000;
+    let parts = if is_full() { 25 } else { 1 };
     let tree = scratch();
-    sh(r#"for folder in $(seq "$1"); do mkdir "$folder"; echo "$folder"/{1..100}; done | xargs touch
-        echo found > 1/1"#)
-    .arg(folders.to_string())
-    .current_dir(&tree)
-    .run()
-    .ok();
+    for file in 0..parts * PER_PART {
+        let folder = tree
+            .path()
+            .join(format!("{}/{}", file / PER_PART, file / 100));
+        if file % 100 == 0 {
+            fs::create_dir_all(&folder).unwrap();
+        }
+        fs::write(
+            folder.join(file.to_string()),
+            if file == 0 { "found" } else { "" },
+        )
+        .unwrap();
+    }
     let container = Container::busybox()
         .memory_mib(64)
         .bind(&tree, "/tree", "ro");
-    let container = container.sh("cd /tree/1; find /tree -type f | wc -l; cat 1; cat");
+    let container = container.sh(r#"cd /tree/0/0
+        for part in $(ls /tree | sort -n); do echo $part: $(find /tree/$part -type f | wc -l); done
+        cat 0 -"#);
     let mut running = container.spawn();
+    (0..parts).for_each(|part| running.wait_for(&format!("{part}: {PER_PART}\n")));
     running.wait_for("found");
-    let descriptors = fs::read_dir(format!("/proc/{}/fd", monitor(&container)))
-        .unwrap()
-        .count();
+    let descriptors = fs::read_dir(format!("/proc/{}/fd", monitor(&container)));
+    let descriptors = descriptors.unwrap().count();
     assert!(descriptors < 2500, "{descriptors} descriptors");
-    assert_eq!(running.wait().ok(), format!("{}\nfound", folders * 100));
+    running.wait().ok();
 }
