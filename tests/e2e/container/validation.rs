@@ -11,10 +11,12 @@ on_both!(
     only_the_documented_programs_fail
 );
 
-/// A program passes if it exits with 0, and has checks of which none fails.
+/// A program passes if it exits with 0 and no check fails. Those for hooks have no checks, and
+/// report a failure only as a diagnostic.
 fn passes(output: &Output) -> bool {
     let has = |start| output.stdout.lines().any(|line| line.starts_with(start));
-    output.status == 0 && has("ok ") && !has("not ok ")
+    let is_silent = has("1..0") && !output.stdout.contains("\"error\"");
+    output.status == 0 && !has("not ok ") && (has("ok ") || is_silent)
 }
 
 /// The names in the table of docs/compatibility.md, whose rows are `| programs | runxc | runc | why |`.
@@ -47,7 +49,8 @@ fn only_the_documented_programs_fail(runtime: Runtime) {
         );
         if !passes(&output) {
             if !documented.contains(&name) {
-                eprintln!("{output}");
+                let checks = output.stdout.lines().filter(|l| l.starts_with("not ok "));
+                eprintln!("{output}{}", checks.collect::<Vec<_>>().join("\n"));
             }
             failed.insert(name);
         }
