@@ -30,7 +30,7 @@ fn members_share_and_stop_gracefully(runtime: Runtime) {
         "--infra-command=sh -c 'trap exit TERM; sleep 999 & wait'",
     ];
     podman
-        .command(&["pod", "create", "--cpus=1", "--name", &pod.1])
+        .command(&["pod", "create", "--name", &pod.1])
         .args(infra)
         .run()
         .ok();

@@ -58,7 +58,13 @@ pub fn shell_status(status: WaitStatus) -> u8 {
 /// Nothing that owns another descriptor may be used or dropped afterwards. That holds in a child
 /// of [`fork`] for all that was not moved into it.
 pub unsafe fn keep_only(keep: &[BorrowedFd], stderr: Option<BorrowedFd>) -> io::Result<()> {
-    let null = File::options().read(true).write(true).open("/dev/null")?;
+    // A device rule of a parent cgroup can forbid this.
+    let named = |error: io::Error| io::Error::new(error.kind(), format!("/dev/null: {error}"));
+    let null = File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/null")
+        .map_err(named)?;
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stdout(&null)?;
     match stderr {
