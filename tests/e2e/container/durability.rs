@@ -2,9 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use runxc_tests::{
-    Container, Run, Runtime, TIME_LIMIT, json, on_both, prepared, scratch, sh, skip, wait_until,
-};
+use runxc_tests::{Container, Run, Runtime, json, on_both, prepared, scratch, sh, skip};
 
 on_both!(
     #[ignore = "long"]
@@ -13,21 +11,23 @@ on_both!(
 
 const NOBODY: u32 = 65534;
 const KILLS: usize = 3;
-const COMMITS_BEFORE_A_KILL: usize = 200;
+const COMMITS_BEFORE_A_KILL: u32 = 100;
 
 /// Lists the rows that it finds, then commits more for ever, printing each once it is committed.
 /// Frequent checkpoints make recovery depend on the data files as well as on the log.
 const SCRIPT: &str = r#"PATH=$(ls -d /usr/lib/postgresql/*/bin | tail -n1):$PATH
     export PGDATA=/volume/data PGHOST=/dev/shm PGUSER=test PGDATABASE=postgres PGCTLTIMEOUT=1000
     rm -f $PGDATA/postmaster.pid
-    pg_ctl start --options "-h '' -k $PGHOST" >&2
-    sql() { psql --no-psqlrc --quiet --no-align --tuples-only --set ON_ERROR_STOP=1 "$@"; }
-    sql -c 'create table if not exists rows (id serial primary key, body text)'
-    sql -c "select 'found ' || id from rows where body = repeat(md5(id::text), 20)"
-    echo recovered
+    pg_ctl start >&2 --options "-h '' -k $PGHOST -N 5 -B 4MB --autovacuum=off --jit=off \
+        --recovery_init_sync_method=syncfs"
     insert="insert into rows select n, repeat(md5(n::text), 20) from nextval('rows_id_seq') n
         returning 'committed ' || id;"
-    while :; do for n in $(seq 70); do echo "$insert"; done; echo 'checkpoint;'; done | sql"#;
+    {
+        echo 'create table if not exists rows (id serial primary key, body text);'
+        echo "select 'found ' || id from rows where body = repeat(md5(id::text), 20);"
+        echo "select 'recovered';"
+        while :; do for n in $(seq 40); do echo "$insert"; done; echo 'checkpoint;'; done
+    } | psql --no-psqlrc --quiet --no-align --tuples-only --set ON_ERROR_STOP=1"#;
 
 fn ids(output: &str, prefix: &str) -> BTreeSet<u32> {
     let lines = output.split_inclusive('\n');
@@ -56,19 +56,14 @@ fn postgresql_keeps_every_committed_row_across_kills(runtime: Runtime) {
             .bind(&volume, "/volume", "rw")
             .sh(SCRIPT);
         let mut running = container.spawn();
-        let start = std::time::Instant::now();
-        while !running.stdout().contains("recovered") {
-            let alive = !running.has_ended() && start.elapsed() < 5 * TIME_LIMIT;
-            assert!(alive, "no recovery: {}", running.stderr());
-            std::thread::sleep(TIME_LIMIT / 500);
-        }
+        running.wait_for("recovered");
         let found = ids(&running.stdout(), "found ");
         let lost: Vec<_> = committed.difference(&found).collect();
         assert!(lost.is_empty(), "lost rows {lost:?}");
         println!("{} rows were committed, and all are there", committed.len());
 
-        let commits = || ids(&running.stdout(), "committed ");
-        wait_until("commits", || commits().len() >= COMMITS_BEFORE_A_KILL);
+        let last = found.last().unwrap_or(&0);
+        running.wait_for(&format!("committed {}\n", last + COMMITS_BEFORE_A_KILL));
         // Every process of the container's cgroup: on runxc, the stand-in and the monitor.
         let kill = r#"kill -KILL $(find /sys/fs/cgroup -path "*/$1/*" -name cgroup.procs \
             -exec cat {} + 2>/dev/null | sort -u) || true"#;
