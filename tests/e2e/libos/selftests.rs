@@ -8,7 +8,8 @@ use runxc_tests::*;
 use super::{privileged, with_tmpfs};
 
 /// docs/compatibility.md gives the reasons to users.
-const DIFFERENCES: [(&str, &str); 2] = [
+const DIFFERENCES: [(&str, &str); 3] = [
+    ("mov_ss_trap", "CLI does not fault in ring 0, and SS differs"),
     ("iopl", "OUT and CLI do not fault in ring 0"),
     ("ioperm", "OUT does not fault in ring 0"),
 ];

@@ -14,8 +14,11 @@ if [ -e execveat ]; then
 fi
 
 while read -r name arguments; do
-	# shellcheck disable=SC2086 # The arguments are words.
-	timeout -s KILL 600 "./$name" $arguments </dev/null >output 2>&1
+	# As root, this one insists on hugetlbfs.
+	user=
+	[ "$name" != protection_keys ] || user='setpriv --reuid=65534'
+	# shellcheck disable=SC2086 # Each is a list of words.
+	timeout -s KILL 600 $user "./$name" $arguments </dev/null >output 2>&1
 	status=$?
 	cat output
 	printf '\n== %s %s\n' "$name" "$status"

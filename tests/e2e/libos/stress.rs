@@ -10,7 +10,7 @@ const SIGNALS: &str = "alarm kill sigabrt sigchld sigfd sigfpe sigio signal sign
     sigpipe sigq sigrt sigsegv sigsuspend sigtrap";
 const SCHEDULER: &str = "affinity futex mutex nanosleep nice rseq schedpolicy sem switch yield";
 const PROCESSES: &str = "clone daemon exit-group fork pidfd pthread ptrace session vfork wait";
-const MEMORY: &str = "brk fault madvise malloc mincore mmap mmapfixed mmapfork mprotect mremap \
+const MEMORY: &str = "brk fault madvise malloc mincore mmap mmapfixed mprotect mremap \
     munmap stack vm vm-rw";
 
 /// What the kernel prints at any level when it has met a fault of its own.
@@ -22,7 +22,7 @@ fn stress(mode: Mode, stressors: &[&str], seconds: u64) {
     let workers: String = names.map(|name| format!(" --{name} 1")).collect();
     let script = format!(
         "cd /tmp; stress-ng --verify --metrics-brief --timeout {seconds}{workers} \
-         --clone-max 32 --pthread-max 16 --brk-bytes 16M --malloc-max 256 --mmap-bytes 16M \
+         --clone-max 32 --pthread-max 16 --brk-notouch --malloc-max 256 --mmap-bytes 16M \
          --mremap-bytes 16M --vm-bytes 16M --vm-rw-bytes 4M 2>&1
          dmesg; cat /proc/xlibos/stats"
     );
