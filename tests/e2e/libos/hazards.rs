@@ -88,3 +88,11 @@ fn a_patched_program_has_its_checksum() {
     assert!(inside.starts_with(&original), "{inside}");
     assert!(Stats::parse(&inside).sites_patched > 0);
 }
+
+/// Moving the frame to that stack faults too, and must not do so for ever.
+#[test]
+#[ignore = "long"]
+fn a_kernel_stack_overflow_is_reported() {
+    let container = Container::busybox().program(&["libos_kernel_overflow"]);
+    container.run().fails_with("double fault");
+}

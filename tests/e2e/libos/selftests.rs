@@ -5,11 +5,14 @@ use std::time::Duration;
 
 use runxc_tests::*;
 
-use super::{privileged, with_tmpfs};
+use super::with_tmpfs;
 
 /// docs/compatibility.md gives the reasons to users.
 const DIFFERENCES: [(&str, &str); 3] = [
-    ("mov_ss_trap", "CLI does not fault in ring 0, and SS differs"),
+    (
+        "mov_ss_trap",
+        "CLI does not fault in ring 0, and SS differs",
+    ),
     ("iopl", "OUT and CLI do not fault in ring 0"),
     ("ioperm", "OUT does not fault in ring 0"),
 ];
@@ -27,6 +30,18 @@ fn outcome(status: &str, output: &str) -> Outcome {
         status: status.parse().unwrap(),
         verdicts: ["ok ", "not ok ", "[OK]", "[FAIL]"].map(count).into(),
     }
+}
+
+/// Gives the container what tests of the kernel need: capabilities, and all of /proc.
+fn privileged(container: Container) -> Container {
+    let names = "CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER IPC_LOCK KILL MKNOD SETGID SETPCAP \
+        SETUID SYSLOG SYS_ADMIN SYS_NICE SYS_PTRACE SYS_RAWIO SYS_RESOURCE CHECKPOINT_RESTORE";
+    let add = |container: Container, name| container.capability(&format!("CAP_{name}"));
+    names
+        .split_whitespace()
+        .fold(container, add)
+        .set("/linux/maskedPaths", json!([]))
+        .set("/linux/readonlyPaths", json!([]))
 }
 
 fn run(mode: Mode) -> BTreeMap<String, (Outcome, String)> {

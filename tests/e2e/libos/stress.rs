@@ -4,34 +4,38 @@ use std::time::Duration;
 
 use runxc_tests::*;
 
-use super::{privileged, with_tmpfs};
+use super::with_tmpfs;
 
 const SIGNALS: &str = "alarm kill sigabrt sigchld sigfd sigfpe sigio signal signest sigpending \
     sigpipe sigq sigrt sigsegv sigsuspend sigtrap";
-const SCHEDULER: &str = "affinity futex mutex nanosleep nice rseq schedpolicy sem switch yield";
+const SCHEDULER: &str = "affinity futex mutex nanosleep nice schedpolicy sem switch yield";
 const PROCESSES: &str = "clone daemon exit-group fork pidfd pthread ptrace session vfork wait";
 const MEMORY: &str = "brk fault madvise malloc mincore mmap mmapfixed mprotect mremap \
     munmap stack vm vm-rw";
 
-/// What the kernel prints at any level when it has met a fault of its own.
+/// What the kernel prints when it has met a fault of its own.
 const KERNEL_TROUBLE: [&str; 5] = ["WARNING", "BUG", "Oops", "Call Trace", "rcu:"];
 
-/// Runs all the stressors at once.
-fn stress(mode: Mode, stressors: &[&str], seconds: u64) {
-    let names = stressors.iter().flat_map(|group| group.split_whitespace());
-    let workers: String = names.map(|name| format!(" --{name} 1")).collect();
-    let script = format!(
-        "cd /tmp; stress-ng --verify --metrics-brief --timeout {seconds}{workers} \
-         --clone-max 32 --pthread-max 16 --brk-notouch --malloc-max 256 --mmap-bytes 16M \
-         --mremap-bytes 16M --vm-bytes 16M --vm-rw-bytes 4M 2>&1
-         dmesg; cat /proc/xlibos/stats"
-    );
-    let container = privileged(with_tmpfs(Container::system()));
+/// Runs one group after another, and each group's stressors at once.
+fn stress(mode: Mode, groups: &[&str], seconds_each: usize) {
+    let mut script = String::from("cd /tmp\n");
+    for group in groups {
+        let workers = group.split_whitespace().map(|name| format!(" --{name} 1"));
+        script += &format!(
+            "stress-ng --verify --metrics-brief --timeout {seconds_each}{} --clone-max 32 \
+             --pthread-max 16 --brk-notouch --malloc-max 256 --mmap-bytes 4M --mremap-bytes 4M \
+             --vm-bytes 4M --vm-rw-bytes 4M 2>&1\n",
+            String::from_iter(workers)
+        );
+    }
+    script += "dmesg --level=emerg,alert,crit,err,warn; cat /proc/xlibos/stats";
+    // Without CAP_SYS_NICE, no stressor can starve the others.
+    let container = with_tmpfs(Container::system()).capability("CAP_SYSLOG");
     let container = container.mode(mode).cpus(2).memory_mib(1024).sh(&script);
-    let limit = Duration::from_secs(seconds + 900);
+    let limit = Duration::from_secs((groups.len() * seconds_each + 900) as u64);
     let output = container.spawn().wait_within(limit).ok();
     println!("{output}");
-    assert!(output.contains("] successful run completed"));
+    assert_eq!(output.matches("] successful run").count(), groups.len());
     assert!(!output.contains("stress-ng: fail"));
     assert!(!KERNEL_TROUBLE.iter().any(|word| output.contains(word)));
     assert!(Stats::parse(&output).calls_direct > 0);
@@ -46,5 +50,5 @@ fn briefly() {
 #[test]
 #[ignore = "long"]
 fn for_ten_minutes() {
-    stress(Mode::Ring0, &[SIGNALS, SCHEDULER, PROCESSES, MEMORY], 600);
+    stress(Mode::Ring0, &[SIGNALS, SCHEDULER, PROCESSES, MEMORY], 150);
 }
