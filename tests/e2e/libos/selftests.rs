@@ -73,6 +73,10 @@ fn agree_with_ring_3() {
     let passing = control.values().filter(|(seen, _)| seen.status == 0);
     assert!(passing.count() > control.len() * 3 / 4, "{control:#?}");
 
+    for (name, (_, output)) in control.iter().filter(|(_, (seen, _))| seen.status != 0) {
+        println!("{name} fails in ring 3:\n{output}");
+    }
+
     let mut surprises = String::new();
     for mode in [Mode::NoAbom, Mode::Eager] {
         let results = run(mode);
@@ -83,7 +87,9 @@ fn agree_with_ring_3() {
                 "{name}: {expected:?} in ring 3; {mode:?} agrees: {}",
                 seen == expected
             );
-            if (seen == expected) == reason.is_some() {
+            // The emulator fails mov_ss_trap in ring 3 too.
+            let must_differ = reason.is_some() && expected.status == 0;
+            if (seen == expected && must_differ) || (seen != expected && reason.is_none()) {
                 surprises += &format!("{name} ({reason:?}) in {mode:?}: {seen:?}\n{output}\n");
             }
         }

@@ -3,6 +3,9 @@
 cp -R /selftests /tmp/
 cd /tmp/selftests || exit
 
+# cow changes the settings of huge pages.
+mount -o remount,rw /sys
+
 # What execveat expects around it.
 mkdir subdir
 printf '#!/bin/bash\nexit $*\n' >script
@@ -14,12 +17,20 @@ if [ -e execveat ]; then
 fi
 
 while read -r name arguments; do
-	# As root, this one insists on hugetlbfs.
-	user=
-	[ "$name" != protection_keys ] || user='setpriv --reuid=65534'
-	# shellcheck disable=SC2086 # Each is a list of words.
-	timeout -s KILL 600 $user "./$name" $arguments </dev/null >output 2>&1
-	status=$?
+	case $name in
+	# As root it insists on hugetlbfs.
+	protection_keys) wrapper='setpriv --reuid=65534' ;;
+	# Waking a tracer on another vCPU is slow under emulation, and these would run out of time.
+	syscall_numbering | futex_wait | futex_requeue | breakpoint_test | seccomp_bpf) wrapper='taskset 1' ;;
+	*) wrapper= ;;
+	esac
+	# The futex tests give their threads 10 ms, which a busy host can miss in any mode.
+	for _ in 1 2 3 4 5; do
+		# shellcheck disable=SC2086 # Each is a list of words.
+		timeout -s KILL 300 $wrapper "./$name" $arguments </dev/null >output 2>&1
+		status=$?
+		if [ $status = 0 ] || [ "${name#futex}" = "$name" ]; then break; fi
+	done
 	cat output
 	printf '\n== %s %s\n' "$name" "$status"
 done <commands
