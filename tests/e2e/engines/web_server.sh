@@ -60,7 +60,7 @@ docker)
 	containerd --config /dev/null --root containerd >>daemons.log 2>&1 &
 	wait_for_log 'containerd successfully booted'
 	dockerd --containerd /run/containerd/containerd.sock --add-runtime runxc=$runxc \
-		--cgroup-parent "/${work##*/}" >>daemons.log 2>&1 &
+		--userland-proxy=false --dns 127.0.0.1 --cgroup-parent "/${work##*/}" >>daemons.log 2>&1 &
 	wait_for_log 'API listen on'
 	engine=(/usr/bin/docker --host unix:///run/docker.sock)
 	;;
