@@ -53,6 +53,8 @@ impl Rootfs {
         for path in ["/etc/passwd", "/etc/group", "/etc/ld.so.cache"] {
             fs::copy(path, rootfs.join(path)).unwrap();
         }
+        // Without this, Node.js and initdb read every zone's file in search of the local one.
+        symlink("/usr/share/zoneinfo/Etc/UTC", rootfs.join("etc/localtime")).unwrap();
         rootfs.write("/etc/hosts", "127.0.0.1 localhost\n");
         rootfs
     }
