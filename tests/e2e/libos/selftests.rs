@@ -11,7 +11,7 @@ use super::with_tmpfs;
 const DIFFERENCES: [(&str, &str); 3] = [
     (
         "mov_ss_trap",
-        "CLI does not fault in ring 0, and SS differs",
+        "CLI does not fault in ring 0",
     ),
     ("iopl", "OUT and CLI do not fault in ring 0"),
     ("ioperm", "OUT does not fault in ring 0"),
