@@ -4,7 +4,7 @@ use std::fs;
 
 use runxc_tests::*;
 
-use super::with_tmpfs;
+use super::{both_cpus, with_tmpfs};
 
 const PROGRAMS: [&str; 8] = [
     "libos_stack",
@@ -18,6 +18,7 @@ const PROGRAMS: [&str; 8] = [
 ];
 
 fn check(mode: Mode) {
+    let _turn = both_cpus();
     let (ring, abom) = match mode {
         Mode::Ring0 => (0, "on"),
         Mode::Eager => (0, "eager"),

@@ -5,14 +5,11 @@ use std::time::Duration;
 
 use runxc_tests::*;
 
-use super::with_tmpfs;
+use super::{both_cpus, with_tmpfs};
 
 /// docs/compatibility.md gives the reasons to users.
 const DIFFERENCES: [(&str, &str); 3] = [
-    (
-        "mov_ss_trap",
-        "CLI does not fault in ring 0",
-    ),
+    ("mov_ss_trap", "CLI does not fault in ring 0"),
     ("iopl", "OUT and CLI do not fault in ring 0"),
     ("ioperm", "OUT does not fault in ring 0"),
 ];
@@ -69,6 +66,7 @@ fn run(mode: Mode) -> BTreeMap<String, (Outcome, String)> {
 
 #[test]
 fn agree_with_ring_3() {
+    let _turn = both_cpus();
     let control = run(Mode::Ring3);
     let passing = control.values().filter(|(seen, _)| seen.status == 0);
     assert!(passing.count() > control.len() * 3 / 4, "{control:#?}");

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use runxc_tests::*;
 
-use super::with_tmpfs;
+use super::{both_cpus, with_tmpfs};
 
 const SIGNALS: &str = "alarm kill sigabrt sigchld sigfd sigfpe sigio signal signest sigpending \
     sigpipe sigq sigrt sigsegv sigsuspend sigtrap";
@@ -18,6 +18,7 @@ const KERNEL_TROUBLE: [&str; 5] = ["WARNING", "BUG", "Oops", "Call Trace", "rcu:
 
 /// Runs one group after another, and each group's stressors at once.
 fn stress(mode: Mode, groups: &[&str], seconds_each: usize) {
+    let _turn = both_cpus();
     let mut script = String::from("cd /tmp\n");
     for group in groups {
         let workers = group.split_whitespace().map(|name| format!(" --{name} 1"));

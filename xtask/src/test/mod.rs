@@ -152,7 +152,7 @@ fn end_to_end(options: &Options, tally: &mut Tally) -> Result<()> {
         if pending.is_empty() {
             break;
         }
-        eprintln!("xtask: QEMU ran stale code, so the tests that have not passed run again");
+        eprintln!("xtask: the emulator failed, so the tests that have not passed run again");
         args = [&["--exact"], &pending[..]].concat();
         args.extend(options.full.then_some("--include-ignored"));
     }

@@ -13,7 +13,7 @@ use kvm_ioctls::{Kvm, VcpuFd};
 
 /// What a kernel prints when it meets such a breakpoint all the same.
 pub const STALE_BREAKPOINT: &str = "Oops: int3";
-/// xtask's exit status if that kernel was the testbed's: EX_TEMPFAIL.
+/// xtask's exit status if the testbed's own kernel has died: EX_TEMPFAIL.
 pub const TRY_AGAIN: u8 = 75;
 
 /// Starts the second CPU. The result is a VM that never runs, and must be kept.

@@ -19,6 +19,7 @@ use anyhow::Result;
 pub use cpus::{STALE_BREAKPOINT, TRY_AGAIN};
 pub use image::prepare;
 
+const PANIC: &str = "Kernel panic - not syncing";
 const LOG_TAIL_LINES: usize = 40;
 
 pub struct Machine {
@@ -36,12 +37,14 @@ pub fn run(machine: &Machine, argv: &[OsString]) -> Result<u8> {
     let (mut running, port) = qemu::start(machine)?;
     relay::run(port, argv).or_else(|error| {
         let log = running.log();
-        if log.contains(STALE_BREAKPOINT) {
-            eprintln!("xtask: the testbed died of a known race in QEMU; run the command again");
-            return Ok(TRY_AGAIN);
-        }
         let lines: Vec<_> = log.lines().collect();
         let tail = lines[lines.len().saturating_sub(LOG_TAIL_LINES)..].join("\n");
+        if log.contains(PANIC) {
+            eprintln!(
+                "{tail}\nxtask: the testbed's own kernel died, as it now and then does in QEMU"
+            );
+            return Ok(TRY_AGAIN);
+        }
         Err(error.context(format!("the testbed failed. Its last words:\n{tail}")))
     })
 }

@@ -14,4 +14,16 @@ for package in ./*.deb; do
 	dpkg-deb --extract "$package" .
 done
 rm -rf apt ./*.deb
-usr/bin/qemu-system-x86_64 --version >/dev/null
+qemu=usr/bin/qemu-system-x86_64
+
+# VMRUN injects an interrupt, but also leaves it in cs->exception_index. If QEMU then pauses the
+# CPU before the next exception, the guest gets it again, even with interrupts off, and hangs or
+# triple-faults. Overwrite that store, the last six of these bytes of 10.0.2, with a no-op.
+store='\x41\x0f\xb6\xf4\x44\x89\xab\xe0\x33\x00\x00\x89\xb3\x10\xd7\xff\xff'
+place=$(LC_ALL=C grep --text --only-matching --byte-offset --perl-regexp "$store" $qemu | cut -d: -f1) || true
+if [[ $place =~ ^[0-9]+$ ]]; then
+	printf '\x66\x0f\x1f\x44\x00\x00' | dd of=$qemu bs=1 seek=$((place + 11)) conv=notrunc status=none
+else
+	echo "xtask: this build of QEMU is not the one that xtask can mend, so guests may hang now and then" >&2
+fi
+$qemu --version >/dev/null
