@@ -185,31 +185,31 @@ impl Filters {
     }
 }
 
-/// Removes our rules, and with them the qdisc unless it holds another's.
+/// Removes our rules, and with them the qdisc unless it holds another's. A set-up that was
+/// cut short leaves one with no rules at all.
 pub fn remove_all(socket: &mut Socket, index: u32) -> io::Result<()> {
-    if let (1.., 0) = remove(socket, index, PRIORITIES)? {
-        // It fails if the qdisc is an `ingress` one, which we did not make.
+    if remove(socket, index, PRIORITIES)? == 0 {
+        // It fails if there is none, or if it is an `ingress` one, which we did not make.
         let _ = socket.change(qdisc(libc::RTM_DELQDISC, 0, index));
     }
     Ok(())
 }
 
-/// Returns how many priorities it removed, and how many stay.
-fn remove(socket: &mut Socket, index: u32, priorities: Range<u16>) -> io::Result<(usize, usize)> {
-    let (mut removed, mut kept) = (0, 0);
+/// Returns how many priorities stay.
+fn remove(socket: &mut Socket, index: u32, priorities: Range<u16>) -> io::Result<usize> {
+    let mut kept = 0;
     for parent in [INGRESS, EGRESS] {
         let filters = socket.dump(message(libc::RTM_GETTFILTER, 0, [index, 0, parent, 0]))?;
         let info = |body: &Vec<u8>| Some(u32::from_ne_bytes(*body.get(16..)?.first_chunk()?));
         for info in filters.iter().filter_map(info).collect::<BTreeSet<_>>() {
             if priorities.contains(&((info >> 16) as u16)) {
                 socket.change(message(libc::RTM_DELTFILTER, 0, [index, 0, parent, info]))?;
-                removed += 1;
             } else {
                 kept += 1;
             }
         }
     }
-    Ok((removed, kept))
+    Ok(kept)
 }
 
 fn qdisc(kind: u16, flags: i32, index: u32) -> Request {
