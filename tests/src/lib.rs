@@ -14,8 +14,8 @@ mod support;
 pub mod workloads;
 
 pub use container::Container;
-pub use network::Network;
-pub use podman::{Podman, PodmanContainer};
+pub use network::{Namespace, Network};
+pub use podman::{Pod, Podman, PodmanContainer};
 pub use process::{Output, Run, Running, TIME_LIMIT, sh};
 pub use rootfs::Rootfs;
 pub use runtime::{Mode, Runtime};

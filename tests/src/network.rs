@@ -17,6 +17,21 @@ pub struct Network {
     client: String,
 }
 
+/// One more network namespace, removed when dropped.
+pub struct Namespace(String);
+
+impl Namespace {
+    pub fn path(&self) -> PathBuf {
+        namespace_path(&self.0)
+    }
+}
+
+impl Drop for Namespace {
+    fn drop(&mut self) {
+        clean_up(Command::new("ip").args(["netns", "delete", &self.0]));
+    }
+}
+
 impl Network {
     pub const SERVER: &str = "10.0.0.2";
     pub const CLIENT: &str = "10.0.0.1";
@@ -36,6 +51,20 @@ impl Network {
         .run()
         .ok();
         network
+    }
+
+    /// Another container's namespace, at 10.0.`subnet`.2, whose gateway is this one's server.
+    pub fn behind_server(&self, subnet: u8) -> Namespace {
+        let namespace = Namespace(unique_name());
+        sh(r#"ip netns add "$2"
+            ip link add "eth$3" netns "$1" type veth peer eth0 netns "$2"
+            printf '%s\n' "address add 10.0.$3.1/24 dev eth$3" "link set eth$3 up" | ip -netns "$1" -batch -
+            printf '%s\n' "address add 10.0.$3.2/24 dev eth0" "link set eth0 up" \
+                "route add default via 10.0.$3.1" | ip -netns "$2" -batch -"#)
+        .args([&self.server, &namespace.0, &subnet.to_string()])
+        .run()
+        .ok();
+        namespace
     }
 
     /// The container's side, for `Container::namespace("network", ..)`.

@@ -42,6 +42,42 @@ impl Podman {
         container.run_command(&args).run().ok();
         container
     }
+
+    /// `podman pod create ARGS...`, with busybox for its infra container.
+    #[track_caller]
+    pub fn pod(self, args: &[&str]) -> Pod {
+        let pod = Pod {
+            name: unique_name(),
+            podman: self,
+        };
+        let create = [
+            "pod",
+            "create",
+            "--infra-image=localhost/busybox",
+            "--name",
+            &pod.name,
+        ];
+        // With cgroupfs, Podman 4.3 forbids a pod's own cgroup every device, even under runc.
+        let mut create = self.command(&create);
+        create.arg("--share-parent=false").args(args).run().ok();
+        pod
+    }
+}
+
+/// A named pod, removed when dropped.
+pub struct Pod {
+    pub name: String,
+    podman: Podman,
+}
+
+impl Drop for Pod {
+    fn drop(&mut self) {
+        clean_up(
+            &mut self
+                .podman
+                .command(&["pod", "rm", "--force", "--time=0", &self.name]),
+        );
+    }
 }
 
 /// A named container. Dropping it runs `podman rm --force`.

@@ -131,10 +131,15 @@ fn the_namespace_is_mirrored_and_followed(runtime: Runtime) {
 
 fn podman_connects_and_disconnects_networks(runtime: Runtime) {
     let (podman, name) = (Podman(runtime), unique_name());
-    podman
-        .command(&["network", "create", "--subnet=10.213.7.0/24", &name])
-        .run()
-        .ok();
+    // The runs on the two runtimes may overlap.
+    let subnet = format!("10.213.{}.", runtime as u8);
+    let create = [
+        "network",
+        "create",
+        &format!("--subnet={subnet}0/24"),
+        &name,
+    ];
+    podman.command(&create).run().ok();
     let container = podman.detach(&[
         "--network=bridge",
         "--cap-add=NET_RAW",
@@ -144,8 +149,10 @@ fn podman_connects_and_disconnects_networks(runtime: Runtime) {
     ]);
     let addresses = || container.exec("ip -4 -o address").ok();
     container.command(&["network", "connect", &name]).run().ok();
-    wait_until("eth1", || addresses().contains("eth1    inet 10.213.7."));
-    container.exec("ping -c 1 -W 60 10.213.7.1").ok();
+    wait_until("eth1", || {
+        addresses().contains(&format!("eth1    inet {subnet}"))
+    });
+    container.exec(&format!("ping -c 1 -W 60 {subnet}1")).ok();
     container
         .command(&["network", "disconnect", &name])
         .run()

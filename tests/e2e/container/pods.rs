@@ -1,6 +1,6 @@
 //! Containers that come and go in one network namespace.
 
-use runxc_tests::{Network, Podman, Run, Runtime, on_both, unique_name};
+use runxc_tests::{Network, Podman, Run, Runtime, on_both};
 
 use super::{busybox, idle};
 
@@ -31,32 +31,22 @@ fn a_namespace_can_be_used_again_after_a_kill(runtime: Runtime) {
         .ok();
 }
 
-struct Pod(Podman, String);
-
-impl Drop for Pod {
-    fn drop(&mut self) {
-        let _ = self
-            .0
-            .command(&["pod", "rm", "--force", "--time=0", &self.1])
-            .run();
-    }
-}
-
 fn each_member_of_a_pod_has_its_network(runtime: Runtime) {
-    let pod = Pod(Podman(runtime), unique_name());
-    let infra = [
-        "--infra-image=localhost/busybox",
-        "--infra-command=/bin/sleep 9999",
+    let pod = Podman(runtime).pod(&["--infra-command=/bin/sleep 9999"]);
+    let member = [
+        "--pod",
+        &pod.name,
+        "--cap-add=NET_RAW",
+        "busybox",
+        "sh",
+        "-ec",
     ];
-    pod.0
-        .command(&["pod", "create", "--name", &pod.1])
-        .args(infra)
-        .run()
-        .ok();
-    let member = ["--pod", &pod.1, "--cap-add=NET_RAW", "busybox", "sh", "-ec"];
     let script = "set -- $(ip route | grep default); ping -c 1 -W 60 $3 >/dev/null
         echo run >>/dev/shm/runs; wc -l </dev/shm/runs";
     for run in ["1", "2"] {
-        assert_eq!(pod.0.run(&[&member[..], &[script]].concat()).ok(), run);
+        assert_eq!(
+            Podman(runtime).run(&[&member[..], &[script]].concat()).ok(),
+            run
+        );
     }
 }

@@ -1,6 +1,6 @@
 //! The members of a podman pod share localhost, IPC and /dev/shm.
 
-use runxc_tests::{Podman, Run, Runtime, on_both, unique_name};
+use runxc_tests::{Podman, Run, Runtime, on_both};
 
 on_both!(
     #[ignore = "long"]
@@ -11,46 +11,26 @@ on_both!(
 
 const SERVER: &str = "echo served >/tmp/index.html; httpd -p 127.0.0.1:80 -h /tmp";
 
-struct Pod(Podman, String);
-
-impl Drop for Pod {
-    fn drop(&mut self) {
-        let _ = self
-            .0
-            .command(&["pod", "rm", "--force", "--time=0", &self.1])
-            .run();
-    }
-}
-
 fn members_share_and_stop_gracefully(runtime: Runtime) {
     let podman = Podman(runtime);
-    let pod = Pod(podman, unique_name());
-    let infra = [
-        "--infra-image=busybox",
-        "--infra-command=sh -c 'trap exit TERM; sleep 999 & wait'",
-    ];
-    podman
-        .command(&["pod", "create", "--name", &pod.1])
-        .args(infra)
-        .run()
-        .ok();
+    let pod = podman.pod(&["--infra-command=sh -c 'trap exit TERM; sleep 999 & wait'"]);
     let script = format!(
         "{SERVER}; trap 'sleep 3; exit 5' TERM; echo shared >/dev/shm/file; sleep 999 & wait"
     );
-    let server = podman.detach(&["--pod", &pod.1, "busybox", "sh", "-ec", &script]);
+    let server = podman.detach(&["--pod", &pod.name, "busybox", "sh", "-ec", &script]);
     let ipc = server
         .exec("until [ -e /dev/shm/file ]; do sleep 1; done; readlink /proc/1/ns/ipc")
         .ok();
 
     let client = "wget -qO- 127.0.0.1; cat /dev/shm/file; readlink /proc/1/ns/ipc; hostname";
     let seen = podman
-        .run(&["--pod", &pod.1, "busybox", "sh", "-ec", client])
+        .run(&["--pod", &pod.name, "busybox", "sh", "-ec", client])
         .ok();
-    assert_eq!(seen, format!("served\nshared\n{ipc}\n{}", pod.1));
+    assert_eq!(seen, format!("served\nshared\n{ipc}\n{}", pod.name));
 
     // The infra container goes first, and must not take the VM along.
     podman
-        .command(&["pod", "stop", "--time=120", &pod.1])
+        .command(&["pod", "stop", "--time=120", &pod.name])
         .run()
         .ok();
     assert_eq!(server.inspect("{{.State.ExitCode}}"), "5");
