@@ -36,7 +36,12 @@ impl Machine {
     pub fn new(mut config: Config) -> Result<Self, Error> {
         validate(&config)?;
         let devices = FIXED_DEVICES + usize::from(config.share.is_some());
-        let line = boot::command_line(devices, config.debug_log.is_some(), &config.command_line)?;
+        let line = boot::command_line(
+            config.memory,
+            devices,
+            config.debug_log.is_some(),
+            &config.command_line,
+        )?;
         let memory = memory::allocate(config.memory)?;
         let entry = boot::load(
             &memory,

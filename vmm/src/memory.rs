@@ -11,6 +11,7 @@ use crate::error::{During, Error, os_result};
 use crate::layout::{ABOVE_HOLE, DEVICE_HOLE};
 
 pub const PAGE: u64 = 4096;
+const HUGE_PAGE: u64 = 2 << 20;
 
 pub type Memory = Arc<GuestMemoryMmap>;
 
@@ -29,6 +30,17 @@ pub fn allocate(bytes: u64) -> Result<Memory, Error> {
             libc::madvise(region.as_ptr().cast(), region.size(), libc::MADV_DONTDUMP)
         })
         .during("keep the guest's memory out of core dumps")?;
+    }
+    // Booting touches only a few pages down there. A host without huge pages refuses the advice.
+    if let Ok(start) = memory.get_host_address(GuestAddress(0)) {
+        // SAFETY: as above.
+        unsafe {
+            libc::madvise(
+                start.cast(),
+                bytes.min(HUGE_PAGE) as usize,
+                libc::MADV_NOHUGEPAGE,
+            )
+        };
     }
     Ok(Arc::new(memory))
 }

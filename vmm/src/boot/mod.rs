@@ -32,12 +32,30 @@ const PARAMETERS: &[&str] = &[
     // Nor does it report what its CPUs keep in reserve, which would grow to an
     // eighth of all and not shrink while idle.
     "sysctl.vm.percpu_pagelist_high_fraction=256",
+    // Memory starts out as zeros, so X-LibOS need not write its whole map of it. Compaction ahead
+    // of need would read that map, and wakes an idle VM twice a second.
+    "lazy_memmap sysctl.vm.compaction_proactiveness=0",
+    // No device needs bounce buffers, which a VM above 4 GiB would fill with 64 MiB of zeros.
+    "swiotlb=noforce",
 ];
 
-pub fn command_line(devices: usize, verbose: bool, extra: &str) -> Result<String, Error> {
+pub fn command_line(
+    memory: u64,
+    devices: usize,
+    verbose: bool,
+    extra: &str,
+) -> Result<String, Error> {
     // First, so that it also holds for the early console.
     let level = if verbose { "loglevel=7" } else { "quiet" };
     let mut line = format!("{level} {}", PARAMETERS.join(" "));
+    // Linux's own sizes would take 7 MiB of 2 GiB, all of it written at boot.
+    for (table, bytes_per_entry) in [
+        ("dhash", 32 << 10),
+        ("ihash", 64 << 10),
+        ("thash", 256 << 10),
+    ] {
+        line += &format!(" {table}_entries={}", (memory / bytes_per_entry).max(1024));
+    }
     for index in 0..devices {
         let (address, irq) = (virtio_address(index), virtio_irq(index));
         line += &format!(" virtio_mmio.device=4K@{address:#x}:{irq}");
@@ -72,9 +90,11 @@ pub fn load(
     };
 
     let low_end = memory.iter().next().map_or(0, |region| region.len());
-    let initramfs_start = low_end.saturating_sub(initramfs.len() as u64) / PAGE * PAGE;
-    if initramfs_start < loaded.kernel_end {
-        let needed = (loaded.kernel_end + initramfs.len() as u64).div_ceil(1 << 20);
+    // Right after the kernel, it shares the last of the host's huge pages that that touches.
+    let initramfs_start = loaded.kernel_end.next_multiple_of(PAGE);
+    let initramfs_end = initramfs_start + initramfs.len() as u64;
+    if initramfs_end > low_end {
+        let needed = initramfs_end.div_ceil(1 << 20);
         return Err(Error::Config(format!(
             "the VM's memory is too small: the kernel and its initramfs alone need {needed} MiB"
         )));
@@ -150,10 +170,10 @@ mod tests {
 
     #[test]
     fn a_command_line_that_linux_would_cut_short_is_refused() {
-        let line = command_line(2, false, "a=b").unwrap();
+        let line = command_line(0, 2, false, "a=b").unwrap();
         assert!(line.ends_with("4K@0xd0000000:5 virtio_mmio.device=4K@0xd0001000:6 a=b"));
-        assert!(command_line(2, false, &"x".repeat(2000)).is_err());
-        assert!(command_line(2, false, "a\0b").is_err());
+        assert!(command_line(0, 2, false, &"x".repeat(2000)).is_err());
+        assert!(command_line(0, 2, false, "a\0b").is_err());
     }
 
     #[test]
