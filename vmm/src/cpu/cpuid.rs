@@ -5,15 +5,21 @@ use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2};
 
 const VMX: u32 = 1 << 5;
 const TSC_DEADLINE: u32 = 1 << 24;
-const HYPERVISOR: u32 = 1 << 31;
+pub const HYPERVISOR: u32 = 1 << 31;
 const MULTI_CORE: u32 = 1 << 28;
 const SVM: u32 = 1 << 2;
 const AMD_CORE_COUNTERS: u32 = 1 << 23;
+const AMX: u32 = 1 << 22 | 1 << 24 | 1 << 25;
+const TILE_CONFIG: u32 = 1 << 17;
+const TILE_DATA: u32 = 1 << 18;
 const TOPOLOGY_LEAVES: [u32; 2] = [0xb, 0x1f];
 
 pub fn for_vcpu(supported: &[kvm_cpuid_entry2], id: u8, count: u8) -> Vec<kvm_cpuid_entry2> {
     let (id, count) = (u32::from(id), u32::from(count));
     let id_bits = count.next_power_of_two().ilog2();
+    let has_tiles = supported
+        .iter()
+        .any(|entry| (entry.function, entry.index) == (0xd, 0) && entry.eax & TILE_DATA != 0);
     let mut entries = Vec::new();
     for mut entry in supported.iter().copied() {
         match entry.function {
@@ -29,6 +35,10 @@ pub fn for_vcpu(supported: &[kvm_cpuid_entry2], id: u8, count: u8) -> Vec<kvm_cp
                 let cores = if entry.function == 4 { others } else { 0 };
                 entry.eax = (entry.eax & 0x3fff) | (sharers << 14) | (cores << 26);
             }
+            // KVM leaves out the tile data of Intel's AMX unless the process has asked for it,
+            // but not the rest. A guest that turns on only the rest faults as it boots.
+            7 if entry.index == 0 && !has_tiles => entry.edx &= !AMX,
+            0xd if entry.index == 0 && !has_tiles => entry.eax &= !TILE_CONFIG,
             // Performance counters, and AMD's topology of several dies.
             0xa | 0x8000_0022 | 0x8000_0026 => {
                 (entry.eax, entry.ebx, entry.ecx, entry.edx) = (0, 0, 0, 0)
@@ -68,6 +78,24 @@ fn topology(function: u32, id: u32, count: u32, id_bits: u32) -> [kvm_cpuid_entr
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn amx_is_offered_whole_or_not_at_all() {
+        let offered = |states| {
+            let host =
+                [(7, 0, AMX | 1), (0xd, states, 0)].map(|(function, eax, edx)| kvm_cpuid_entry2 {
+                    function,
+                    eax,
+                    edx,
+                    ..Default::default()
+                });
+            let guest = for_vcpu(&host, 0, 1);
+            (guest[0].edx, guest[1].eax)
+        };
+        let whole = TILE_CONFIG | TILE_DATA | 7;
+        assert_eq!(offered(whole), (AMX | 1, whole));
+        assert_eq!(offered(TILE_CONFIG | 7), (1, 7));
+    }
 
     #[test]
     fn both_vendors_leaves_tell_the_same_topology() {

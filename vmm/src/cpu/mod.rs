@@ -10,6 +10,7 @@ use std::os::fd::AsRawFd;
 use kvm_bindings::{CpuId, KVM_INTERNAL_ERROR_EMULATION};
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 
+pub use self::cpuid::HYPERVISOR;
 use self::halt_exits::HaltExits;
 use crate::bus::Bus;
 use crate::error::{During, Error, os_result};
