@@ -3,6 +3,7 @@
 mod abom;
 mod chart;
 mod contender;
+mod kernels;
 mod memory;
 mod meter;
 mod operations;
@@ -22,7 +23,7 @@ use table::Table;
 
 type Benchmark = fn(&Selection) -> Vec<Table>;
 
-const BENCHMARKS: [(&str, Benchmark); 7] = [
+const BENCHMARKS: [(&str, Benchmark); 8] = [
     ("syscalls", operations::system_calls),
     ("abom", abom::run),
     ("servers", servers::run),
@@ -30,6 +31,7 @@ const BENCHMARKS: [(&str, Benchmark); 7] = [
     ("start", start::run),
     ("memory", memory::idle),
     ("density", memory::density),
+    ("kernels", kernels::run),
 ];
 
 fn main() -> ExitCode {

@@ -77,6 +77,19 @@ pub fn measure<T>(work: impl FnOnce() -> T) -> (T, Cost) {
     (result, cost)
 }
 
+/// The cost of one operation in each round, after one to warm up. `work` returns how many it did.
+pub fn per_operation(mut work: impl FnMut() -> f64) -> Vec<Cost> {
+    work();
+    let round = |_| {
+        let (count, cost) = measure(&mut work);
+        Cost {
+            amount: cost.amount / count,
+            exits: cost.exits.map(|exits| exits / count),
+        }
+    };
+    (0..rounds()).map(round).collect()
+}
+
 fn exits() -> Option<f64> {
     let text = fs::read_to_string("/sys/kernel/debug/kvm/exits").ok()?;
     text.trim().parse().ok()

@@ -12,26 +12,27 @@ use crate::table::Table;
 type Operation = (&'static str, &'static str, u64);
 
 /// gVisor takes this many times fewer, or it would take hours.
-const RUNSC_DIVISOR: u64 = 50;
+const RUNSC_DIVISOR: u64 = 100;
+
+pub const SYSTEM_CALLS: [Operation; 7] = [
+    ("getppid", "getppid", 500_000),
+    ("dup, close, getpid, getuid, umask", "mix", 30_000),
+    ("pipe write and read", "pipe", 20_000),
+    ("context switch, there and back", "switch", 3_000),
+    ("mmap, touch, munmap", "mmap", 1_000),
+    ("fork, exit, wait", "fork", 100),
+    ("exec", "exec", 30),
+];
 
 pub fn system_calls(selection: &Selection) -> Vec<Table> {
-    let operations = [
-        ("getppid", "getppid", 1_000_000),
-        ("dup, close, getpid, getuid, umask", "mix", 100_000),
-        ("pipe write and read", "pipe", 100_000),
-        ("context switch, there and back", "switch", 10_000),
-        ("mmap, touch, munmap", "mmap", 5_000),
-        ("fork, exit, wait", "fork", 500),
-        ("exec", "exec", 200),
-    ];
-    compare(selection, &operations, Container::busybox)
+    compare(selection, &SYSTEM_CALLS, Container::busybox)
 }
 
 pub fn files(selection: &Selection) -> Vec<Table> {
     let operations = [
-        ("copy 1 KiB", "copy", 4_000),
-        ("walk a cached tree, per file", "walk", 1_500),
-        ("read a cached tree, per file", "read", 1_500),
+        ("copy 1 KiB", "copy", 1_000),
+        ("walk a cached tree, per file", "walk", 400),
+        ("read a cached tree, per file", "read", 400),
     ];
     compare(selection, &operations, Container::system)
 }
@@ -57,7 +58,7 @@ fn compare(
             let mut program = Connection::through(&mut container.command(&["run"])).unwrap();
             for &(row, name, count) in &operations {
                 let count = match contender {
-                    Contender::Runsc => meter::scaled(count).div_ceil(RUNSC_DIVISOR).max(50),
+                    Contender::Runsc => meter::scaled(count).div_ceil(RUNSC_DIVISOR).max(10),
                     _ => meter::scaled(count),
                 };
                 repeat(&mut program, name, count);
@@ -79,7 +80,7 @@ fn compare(
 }
 
 /// Returns how many operations were done, and how many system calls trapped.
-fn repeat(program: &mut Connection, name: &str, count: u64) -> (f64, f64) {
+pub fn repeat(program: &mut Connection, name: &str, count: u64) -> (f64, f64) {
     program.send(&format!("{name} {count}\n")).unwrap();
     let answer = program.line().unwrap();
     let numbers = answer.split_once(' ');

@@ -58,20 +58,17 @@ struct Results {
 }
 
 impl Results {
-    fn add(&mut self, row: &str, contender: Contender, mut load: impl FnMut() -> f64) {
-        load();
-        for _ in 0..meter::rounds() {
-            let (requests, cost) = meter::measure(&mut load);
-            self.costs
-                .add(row, contender.name(), cost.amount / requests);
+    fn add(&mut self, row: &str, contender: Contender, load: impl FnMut() -> f64) {
+        for cost in meter::per_operation(load) {
+            self.costs.add(row, contender.name(), cost.amount);
             if let Some(exits) = cost.exits.filter(|_| contender.is_runxc()) {
-                self.exits.add(row, contender.name(), exits / requests);
+                self.exits.add(row, contender.name(), exits);
             }
         }
     }
 }
 
-fn wrk(network: &Network) -> f64 {
+pub fn wrk(network: &Network) -> f64 {
     let mut wrk = network.client("wrk");
     wrk.args(["--threads=1", "--connections=64", "--timeout=60"]);
     wrk.arg(format!("--duration={}", meter::scaled(1)));

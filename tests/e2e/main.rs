@@ -5,5 +5,7 @@ mod cli;
 mod container;
 mod engines;
 mod first_run;
+mod install;
+mod kernels;
 mod libos;
 mod workloads;

@@ -19,7 +19,7 @@ pub struct Options {
     /// Measure only these, such as `ring0,ring3,runc`
     #[arg(long, value_name = "LIST")]
     contenders: Option<String>,
-    /// syscalls, abom, servers, files, start, memory or density; all if there is none
+    /// syscalls, abom, servers, files, start, memory, density or kernels; all if there is none
     name: Option<String>,
 }
 
@@ -30,10 +30,14 @@ pub fn run(options: &Options) -> Result<u8> {
     let selection = selection.map(|choice| choice.as_deref().unwrap_or(""));
     Command::new(&program).arg("check").args(selection).run()?;
 
-    let needs_workloads = matches!(selection[0], "" | "abom" | "servers");
+    build::release(&paths::stage())?;
+    let needs_workloads = matches!(selection[0], "" | "abom" | "servers" | "kernels");
     let mut suites = vec![Suite::at("benches")];
     suites.extend(needs_workloads.then(|| Suite::at("tests/e2e/workloads")));
     suite::prepare(&suites, matches!(selection[0], "" | "abom"))?;
+    if matches!(selection[0], "" | "kernels") {
+        suite::prepare(&[Suite::at("tests/e2e/kernels")], true)?;
+    }
     // Made by root, it could not be removed by the user.
     files::create_dir(&paths::target("bench"))?;
 

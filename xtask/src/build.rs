@@ -20,39 +20,65 @@ pub const NEEDS: &[Need] = &[
 
 /// The packages that are compiled together. Cargo unifies features over the selection, so
 /// builds and unit tests must make the same one to share compiled dependencies.
-pub const HOST_PACKAGES: [&str; 5] = [
+pub const HOST_PACKAGES: [&str; 6] = [
     "--workspace",
     "--exclude",
     "guest-init",
     "--exclude",
     "xtask",
+    // guest-init is staged as a file, and need not be compiled into runxc.
+    "--no-default-features",
 ];
 
-/// Builds and stages everything that runs a container.
+/// The programs that users install.
+pub const PRODUCTS: [&str; 2] = ["abom", "runxc"];
+const STATIC_LINKING: [&str; 3] = ["--", "-C", "target-feature=+crt-static"];
+
+/// Builds and stages everything that runs a container, and the tools of the tests.
 pub fn stage() -> Result<()> {
-    packages::require(NEEDS)?;
-    let vmlinux = thread::scope(|scope| {
-        let vmlinux = scope.spawn(kernel::vmlinux);
-        stage_programs()?;
-        vmlinux.join().expect("the kernel's build does not panic")
-    })?;
-    let place = paths::stage().join("lib/runxc/kernels/default/vmlinux");
-    copy(&vmlinux, &place, 0o644)
+    with_kernel(&paths::stage(), || {
+        // Asking for examples turns on the features of dev-dependencies, as `cargo test` does.
+        let selection = [&["--examples"], &HOST_PACKAGES[..]].concat();
+        install_programs(&paths::stage(), "dev", &selection)
+    })
 }
 
-fn stage_programs() -> Result<()> {
-    let _lock = files::lock(&paths::target("stage.lock"))?;
-    let stage = paths::stage();
+/// Builds the products as they are released, and installs them below `prefix`.
+pub fn release(prefix: &Path) -> Result<()> {
+    let mut selection = PRODUCTS.map(|name| ["--package", name]).concat();
+    selection.push("--no-default-features");
+    with_kernel(prefix, || install_programs(prefix, "release", &selection))
+}
 
-    // Asking for examples turns on the features of dev-dependencies, as `cargo test` does.
-    let build = [&["build", "--bins", "--examples"], &HOST_PACKAGES[..]].concat();
+/// Builds and installs the default kernel while `work` goes on.
+fn with_kernel(prefix: &Path, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    packages::require(NEEDS)?;
+    let built = thread::scope(|scope| {
+        let built = scope.spawn(kernel::default);
+        work()?;
+        built.join().expect("the kernel's build does not panic")
+    })?;
+    kernel::install(&built, prefix, "default")
+}
+
+fn install_programs(prefix: &Path, profile: &str, selection: &[&str]) -> Result<()> {
+    let _lock = files::lock(&paths::target("stage.lock"))?;
+    let build = [&["build", "--bins", "--profile", profile], selection].concat();
     for program in executables(&build, "bin", &[])? {
         let name = program.file_name().context("cargo named no file")?;
-        copy(&program, &stage.join("bin").join(name), 0o755)?;
+        files::copy(&program, &prefix.join("bin").join(name), 0o755)?;
     }
-    let build = ["rustc", "--package", "guest-init", "--bin", "guest-init"];
-    for init in executables(&build, "bin", &["--", "-C", "target-feature=+crt-static"])? {
-        copy(&init, &stage.join("lib/runxc/guest-init"), 0o755)?;
+    let build = [
+        "rustc",
+        "--profile",
+        profile,
+        "--package",
+        "guest-init",
+        "--bin",
+        "guest-init",
+    ];
+    for init in executables(&build, "bin", &STATIC_LINKING)? {
+        files::copy(&init, &prefix.join("lib/runxc/guest-init"), 0o755)?;
     }
     Ok(())
 }
@@ -70,8 +96,4 @@ pub fn executables(args: &[&str], kind: &str, last_args: &[&str]) -> Result<Vec<
         .filter(|message| message["target"]["kind"][0] == kind)
         .filter_map(|message| message["executable"].as_str().map(PathBuf::from))
         .collect())
-}
-
-fn copy(from: &Path, to: &Path, mode: u32) -> Result<()> {
-    files::update(to, &files::read(from)?, mode)
 }

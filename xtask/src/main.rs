@@ -3,7 +3,7 @@
 mod bench;
 mod build;
 mod command;
-mod files;
+mod dist;
 mod host;
 mod kernel;
 mod packages;
@@ -16,6 +16,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
+use runxc_kernel::files;
 
 /// Sets up, builds, runs and tests runxc
 #[derive(Parser)]
@@ -29,6 +30,8 @@ enum Task {
     Host(host::Job),
     /// Run the benchmarks, and write their results to target/bench
     Bench(bench::Options),
+    /// Make a Debian package and a tarball in target/dist
+    Dist,
     /// Build the guest kernel, or work on its patch series
     #[command(subcommand)]
     Kernel(kernel::Task),
@@ -54,6 +57,7 @@ fn perform(task: Task) -> Result<u8> {
         Task::Test(options) => test::run(&options),
         Task::Host(job) => build::stage().and_then(|()| host::run(&job)),
         Task::Bench(options) => bench::run(&options),
+        Task::Dist => dist::run().map(|()| 0),
         Task::Kernel(task) => kernel::perform(&task).map(|()| 0),
         Task::Enter(entry) => host::enter(entry),
         Task::Agent => testbed::agent::serve(),

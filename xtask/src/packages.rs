@@ -5,43 +5,23 @@ use std::fs::File;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
+use runxc_kernel::tools;
+pub use runxc_kernel::tools::Need;
 
 use crate::command::{Run, as_root};
 use crate::{files, paths};
-
-/// A Debian package, and a file that shows its presence on other distributions.
-pub type Need = (&'static str, &'static str);
 
 /// Installs whichever of `needs` are missing, or lists them where there is no apt.
 pub fn require(needs: &[Need]) -> Result<()> {
     if is_debian() {
         return install(needs.iter().map(|(package, _)| *package));
     }
-    let missing: Vec<_> = needs
-        .iter()
-        .filter(|(_, file)| !is_present(file))
-        .map(|(package, file)| format!("  {file} (Debian's {package})"))
-        .collect();
-    if !missing.is_empty() {
-        bail!(
-            "install your distribution's packages for:\n{}",
-            missing.join("\n")
-        );
-    }
-    Ok(())
+    tools::check(needs)
 }
 
 pub fn is_debian() -> bool {
     Path::new("/etc/debian_version").exists()
-}
-
-/// Looks for a program, a header or an absolute path.
-fn is_present(file: &str) -> bool {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    std::env::split_paths(&path)
-        .chain(["/usr/sbin", "/sbin", "/usr/libexec", "/usr/include"].map(Into::into))
-        .any(|dir| dir.join(file).exists())
 }
 
 /// Installs what apt has of `packages`. The tests that need the others will say so.

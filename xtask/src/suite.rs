@@ -15,7 +15,7 @@ use crate::{files, kernel, packages, paths};
 pub const C_WARNINGS: [&str; 4] = ["-Wall", "-Wextra", "-Wshadow", "-Werror"];
 const DEFAULT_BUILD: &str = "gcc -static -pthread";
 
-/// A folder that may hold `packages`, `programs/*.c` and `prepare.sh`.
+/// A folder that may hold `packages`, `kernels`, `programs/*.c` and `prepare.sh`.
 pub struct Suite {
     pub name: String,
     dir: PathBuf,
@@ -36,12 +36,12 @@ impl Suite {
         Ok(dirs.iter().map(suite).collect())
     }
 
-    fn packages(&self, full: bool) -> Result<Vec<String>> {
-        let list = self.dir.join("packages");
+    fn list(&self, file: &str, full: bool) -> Result<Vec<String>> {
+        let list = self.dir.join(file);
         if !list.exists() {
             return Ok(Vec::new());
         }
-        parse_packages(&files::read_text(&list)?, full).with_context(|| list.display().to_string())
+        parse_list(&files::read_text(&list)?, full).with_context(|| list.display().to_string())
     }
 
     fn run_prepare_script(&self, full: bool) -> Result<()> {
@@ -80,31 +80,38 @@ impl Suite {
     }
 }
 
-/// Installs the suites' packages, builds their guest programs and runs their scripts.
+/// Installs the suites' packages, builds their guest programs and kernels, and runs their scripts.
 pub fn prepare(suites: &[Suite], full: bool) -> Result<()> {
     let mut wanted = Vec::new();
     for suite in suites {
-        wanted.extend(suite.packages(full)?);
+        wanted.extend(suite.list("packages", full)?);
     }
     packages::install_available(&wanted)?;
     let _lock = files::lock(&paths::target("programs.lock"))?;
     files::create_dir(&paths::target("programs"))?;
     for suite in suites {
         suite.build_programs()?;
+        for name in suite.list("kernels", full)? {
+            kernel::install(
+                &kernel::build(&[name.as_str().into()])?,
+                &paths::stage(),
+                &name,
+            )?;
+        }
         suite.run_prepare_script(full)?;
     }
     Ok(())
 }
 
-/// Reads lines of `PACKAGE` or `PACKAGE full`.
-fn parse_packages(text: &str, full: bool) -> Result<Vec<String>> {
+/// Reads lines of `NAME` or `NAME full`.
+fn parse_list(text: &str, full: bool) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for line in files::content_lines(text) {
         let (name, when) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
         let when = when.trim();
         ensure!(
             matches!(when, "" | "full"),
-            "{line:?} is neither `PACKAGE` nor `PACKAGE full`"
+            "{line:?} is neither `NAME` nor `NAME full`"
         );
         if full || when.is_empty() {
             names.push(name.to_owned());
@@ -139,11 +146,8 @@ mod tests {
     #[test]
     fn packages_marked_full_wait_for_a_full_run() {
         let text = "# servers\nnginx\n\nmariadb-server  full # slow\n";
-        assert_eq!(parse_packages(text, false).unwrap(), ["nginx"]);
-        assert_eq!(
-            parse_packages(text, true).unwrap(),
-            ["nginx", "mariadb-server"]
-        );
-        assert!(parse_packages("nginx redis", true).is_err());
+        assert_eq!(parse_list(text, false).unwrap(), ["nginx"]);
+        assert_eq!(parse_list(text, true).unwrap(), ["nginx", "mariadb-server"]);
+        assert!(parse_list("nginx redis", true).is_err());
     }
 }

@@ -1,7 +1,7 @@
-//! The installed guest kernels and guest-init, and the host's fitness to run them.
+//! The installed guest-init, and the host's fitness to run it.
 
+use std::borrow::Cow;
 use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Error, Result};
@@ -17,29 +17,29 @@ pub fn kvm() -> Result<File> {
     Ok(kvm)
 }
 
-pub fn kernel(name: &str) -> Result<File> {
-    let path = folder()?.join("kernels").join(name).join("vmlinux");
-    open(&path, &format!("the kernel {name:?}"))
+#[cfg(feature = "embedded-guest-init")]
+pub fn guest_init() -> Result<Cow<'static, [u8]>> {
+    Ok(Cow::Borrowed(include_bytes!(env!("GUEST_INIT"))))
 }
 
-pub fn guest_init() -> Result<File> {
-    open(&folder()?.join("guest-init"), "guest-init")
+#[cfg(not(feature = "embedded-guest-init"))]
+pub fn guest_init() -> Result<Cow<'static, [u8]>> {
+    let path = folder()?.join("guest-init");
+    let shown = path.display();
+    match std::fs::read(&path) {
+        // Podman would take the usual words to mean that the container's command is missing.
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Err(Error::Failed(format!(
+            "guest-init is not installed: {shown} is missing"
+        ))),
+        read => read
+            .map(Cow::Owned)
+            .context(format_args!("cannot read {shown}")),
+    }
 }
 
 /// PREFIX/lib/runxc, for the program PREFIX/bin/runxc.
-fn folder() -> Result<PathBuf> {
+pub fn folder() -> Result<PathBuf> {
     let program = std::env::current_exe().context("cannot find where runxc is installed")?;
     let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/"));
     Ok(prefix.join("lib/runxc"))
-}
-
-fn open(path: &Path, what: &str) -> Result<File> {
-    let shown = path.display();
-    match File::open(path) {
-        // Podman would take the usual words to mean that the container's command is missing.
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Err(Error::Failed(format!(
-            "{what} is not installed: {shown} is missing"
-        ))),
-        opened => opened.context(format_args!("cannot open {shown}")),
-    }
 }

@@ -54,7 +54,8 @@ impl Director {
 
     pub fn forked(&self) -> Result<Process> {
         let pid = self.next()?.ok_or_else(gone)?;
-        Process::find(pid).map_err(|_| gone())
+        // If it has gone, it may have said why.
+        Process::find(pid).or_else(|_| self.done().and(Err(gone())))
     }
 
     fn next(&self) -> Result<Option<i32>> {

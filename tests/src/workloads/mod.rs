@@ -2,6 +2,7 @@
 //!
 //! They come from the packages in tests/e2e/workloads/packages.
 
+mod cluster;
 mod connection;
 mod databases;
 mod gcc;
@@ -10,6 +11,7 @@ mod key_value;
 mod server;
 mod web;
 
+pub use cluster::{Balancer, Cluster};
 pub use connection::Connection;
 pub use databases::{MARIADB, POSTGRESQL};
 pub use gcc::GccBuild;

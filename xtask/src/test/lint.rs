@@ -45,7 +45,7 @@ fn clippy() -> Result<()> {
     // `--all-targets` would leave out the end-to-end tests, which plain `cargo test` does not run.
     let targets = "--lib --bins --examples --tests --benches --test e2e";
     cargo()
-        .args(["clippy", "--quiet", "--workspace"])
+        .args(["clippy", "--quiet", "--workspace", "--no-default-features"])
         .args(targets.split(' '))
         .args(["--", "--deny", "warnings"])
         .run()

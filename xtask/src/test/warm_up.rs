@@ -11,9 +11,9 @@ use crate::{build, host, kernel, packages};
 pub fn during(full: bool, work: impl FnOnce()) {
     // apt serves one caller at a time, so whatever a compiler waits for goes first.
     let _ = packages::require(&[kernel::NEEDS, build::NEEDS, super::lint::NEEDS].concat());
-    let _ = kernel::install_source();
+    let _ = kernel::source();
     thread::scope(|scope| {
-        scope.spawn(kernel::vmlinux);
+        scope.spawn(kernel::default);
         scope.spawn(|| {
             host::warm_up()?;
             suite::prepare(&Suite::end_to_end()?, full)

@@ -269,7 +269,7 @@ mod tests {
         }));
         let resources = &resources.unwrap();
         let limits = &Limits::parse(resources).unwrap();
-        let vm = VmSize::for_limits(limits);
+        let vm = VmSize::for_limits(limits, &crate::Settings::default());
         let host = HostLimits {
             resources,
             limits,

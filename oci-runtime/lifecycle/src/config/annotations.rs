@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Settings;
 use crate::error::{Error, Result};
 
 const PREFIX: &str = "io.runxc.";
@@ -14,6 +15,8 @@ const SECCOMP: &str = "io.runxc.seccomp";
 
 /// Every annotation that runxc accepts under its prefix.
 pub const ANNOTATIONS: [&str; 4] = [ABOM, KERNEL, MODE, SECCOMP];
+pub const MODES: [&str; 2] = ["ring0", "ring3"];
+pub const ABOM_CHOICES: [&str; 3] = ["on", "off", "eager"];
 
 /// The choices that hold for a whole VM.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,41 +42,46 @@ pub struct Annotations {
 }
 
 impl Annotations {
-    pub fn parse(all: &BTreeMap<String, String>) -> Result<Self> {
+    pub fn parse(all: &BTreeMap<String, String>, settings: &Settings) -> Result<Self> {
         let mut parsed = Self::default();
         for (key, value) in all.iter().filter(|(key, _)| key.starts_with(PREFIX)) {
             let invalid = |problem| Error::invalid(format!("annotation {key}"), problem);
-            let one_of = |words: &[&str]| match words.contains(&value.as_str()) {
-                true => Ok(Some(value.clone())),
-                false => Err(invalid(format!(
-                    "{value:?} is none of {}",
-                    words.join(", ")
-                ))),
-            };
-            match key.as_str() {
-                MODE => parsed.mode = one_of(&["ring0", "ring3"])?,
-                ABOM => parsed.abom = one_of(&["on", "off", "eager"])?,
-                SECCOMP => parsed.seccomp = one_of(&["auto", "on"])?,
-                KERNEL if is_name(value) => parsed.kernel = Some(value.clone()),
-                KERNEL => return Err(invalid(format!("{value:?} is not the name of a kernel"))),
+            let (place, checked) = match key.as_str() {
+                MODE => (&mut parsed.mode, one_of(value, &MODES)),
+                ABOM => (&mut parsed.abom, one_of(value, &ABOM_CHOICES)),
+                SECCOMP => (&mut parsed.seccomp, one_of(value, &["auto", "on"])),
+                KERNEL => (
+                    &mut parsed.kernel,
+                    check_kernel_name(value).map(|()| value.clone()),
+                ),
                 _ => {
                     return Err(invalid(format!(
                         "the known ones are {}",
                         ANNOTATIONS.join(", ")
                     )));
                 }
+            };
+            *place = Some(checked.map_err(invalid)?);
+            if settings
+                .allowed_annotations
+                .as_ref()
+                .is_some_and(|allowed| !allowed.contains(key))
+            {
+                return Err(invalid(
+                    "it is not among this host's allowed_annotations".into(),
+                ));
             }
         }
         Ok(parsed)
     }
 
     /// For a container that starts a VM.
-    pub fn boot(&self) -> Boot {
+    pub fn boot(&self, settings: &Settings) -> Boot {
         let or = |value: &Option<String>, default| value.as_deref().unwrap_or(default).to_owned();
         Boot {
-            kernel: or(&self.kernel, "default"),
-            mode: or(&self.mode, "ring0"),
-            abom: or(&self.abom, "on"),
+            kernel: or(&self.kernel, settings.kernel()),
+            mode: or(&self.mode, settings.mode.as_deref().unwrap_or("ring0")),
+            abom: or(&self.abom, settings.abom.as_deref().unwrap_or("on")),
         }
     }
 
@@ -101,7 +109,19 @@ impl Annotations {
     }
 }
 
-fn is_name(text: &str) -> bool {
+pub fn one_of(value: &str, words: &[&str]) -> Result<String, String> {
+    match words.contains(&value) {
+        true => Ok(value.to_owned()),
+        false => Err(format!("{value:?} is none of {}", words.join(", "))),
+    }
+}
+
+pub fn check_kernel_name(text: &str) -> Result<(), String> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-    (1..=64).contains(&text.len()) && !text.starts_with('.') && text.chars().all(allowed)
+    if (1..=64).contains(&text.len()) && !text.starts_with('.') && text.chars().all(allowed) {
+        return Ok(());
+    }
+    Err(format!(
+        "{text:?} is not the name of a kernel, which has 1 to 64 letters, digits and `._-`, and no dot first"
+    ))
 }

@@ -19,13 +19,13 @@ use oci_spec::runtime::{Hooks, Linux, Mount, Root};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-pub use annotations::{ANNOTATIONS, Boot};
+pub use annotations::{ABOM_CHOICES, ANNOTATIONS, Boot, MODES, check_kernel_name, one_of};
 pub use capabilities::CAPABILITIES;
 pub use mounts::{HostMount, MOUNT_OPTIONS, is_host_interface};
 pub use namespaces::{Namespaces, UserNamespace};
 pub use plan::{Plan, Shape};
 pub use process::{ProcessSpec, User};
-pub use resources::{Limits, VmSize};
+pub use resources::{Limits, MAX_VCPUS, VmSize};
 pub use rights::Rights;
 
 use crate::error::{Context, Error, Result};

@@ -12,6 +12,7 @@ use super::mounts::Mounts;
 use super::{
     Boot, HostMount, Limits, Namespaces, ProcessSpec, Rights, Spec, VmSize, devices, items,
 };
+use crate::Settings;
 use crate::error::{Context, Error, Result};
 
 const PER_LINUX32: u32 = 8;
@@ -42,22 +43,22 @@ pub struct Shape {
 
 impl Plan {
     /// The VM that this container would start.
-    pub fn shape(&self) -> Shape {
+    pub fn shape(&self, settings: &Settings) -> Shape {
         Shape {
-            size: VmSize::for_limits(&self.limits),
-            boot: self.options.boot(),
+            size: VmSize::for_limits(&self.limits, settings),
+            boot: self.options.boot(settings),
             rights: Rights::of(&self.guest.process),
         }
     }
 
-    pub fn new(spec: Spec, bundle: &Path) -> Result<Self> {
+    pub fn new(spec: Spec, bundle: &Path, settings: &Settings) -> Result<Self> {
         let missing = |field| Error::invalid(field, "it is missing");
         if !spec.oci_version.starts_with("1.") {
             let problem = format!("{:?} is not a version 1.x", spec.oci_version);
             return Err(Error::invalid("ociVersion", problem));
         }
         let annotations = spec.annotations.unwrap_or_default();
-        let options = Annotations::parse(&annotations)?;
+        let options = Annotations::parse(&annotations, settings)?;
         let root = spec.root.filter(|root| !root.path().as_os_str().is_empty());
         let root = root.ok_or(missing("root.path"))?;
         let process = spec.process.ok_or(missing("process"))?;

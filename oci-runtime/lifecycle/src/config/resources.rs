@@ -4,13 +4,14 @@ use oci_spec::runtime::LinuxResources;
 use runxc_protocol::{Limit, Resources};
 use serde::{Deserialize, Serialize};
 
+use crate::Settings;
 use crate::error::{Error, Result};
 
 const MIB: u64 = 1 << 20;
 /// What a VM offers its containers when the first one has no limit.
 const DEFAULT_MEMORY: u64 = 2048 * MIB;
 const DEFAULT_MAX_VCPUS: u64 = 8;
-const MAX_VCPUS: u64 = 64;
+pub const MAX_VCPUS: u64 = 64;
 const DEFAULT_PERIOD: u64 = 100_000;
 
 /// The limits that concern the guest. `None` is "not given".
@@ -107,19 +108,26 @@ impl Limits {
 }
 
 impl VmSize {
-    pub fn for_limits(limits: &Limits) -> Self {
+    pub fn for_limits(limits: &Limits, settings: &Settings) -> Self {
         let cpus = rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count());
         let system = rustix::system::sysinfo();
         Self::on_host(
             limits,
+            settings,
             cpus.into(),
             system.totalram * u64::from(system.mem_unit),
         )
     }
 
-    fn on_host(limits: &Limits, host_cpus: u64, host_memory: u64) -> Self {
-        let vcpus = limits.cpus().unwrap_or(DEFAULT_MAX_VCPUS).min(host_cpus);
-        let default = DEFAULT_MEMORY.min(host_memory / 2);
+    fn on_host(limits: &Limits, settings: &Settings, host_cpus: u64, host_memory: u64) -> Self {
+        let vcpus = limits
+            .cpus()
+            .or(settings.vcpus)
+            .unwrap_or(DEFAULT_MAX_VCPUS)
+            .min(host_cpus);
+        let default = settings
+            .memory
+            .unwrap_or(DEFAULT_MEMORY.min(host_memory / 2));
         let capacity = limits.memory_bytes().unwrap_or(default).min(host_memory);
         Self {
             vcpus: vcpus.clamp(1, MAX_VCPUS) as u8,
@@ -141,7 +149,7 @@ impl VmSize {
 
     /// Says what in `limits` is more than this VM has.
     pub fn shortfall(self, limits: &Limits) -> Option<(&'static str, String)> {
-        let wanted = Self::for_limits(limits);
+        let wanted = Self::for_limits(limits, &Settings::default());
         if limits.memory_bytes().is_some() && wanted.capacity > self.capacity {
             let reason = format!("the VM was started with {} MiB", self.capacity / MIB);
             return Some(("a higher memory limit", reason));
@@ -204,7 +212,7 @@ mod tests {
 
     fn size(resources: Value) -> (u8, u64) {
         let limits = Limits::parse(&serde_json::from_value(resources).unwrap()).unwrap();
-        let size = VmSize::on_host(&limits, 16, 8192 * MIB);
+        let size = VmSize::on_host(&limits, &Settings::default(), 16, 8192 * MIB);
         (size.vcpus, size.capacity / MIB)
     }
 

@@ -2,10 +2,15 @@ use runxc_protocol::MountSource;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::Settings;
 use crate::sys::mount::Depth;
 
 /// Plans a small valid configuration with the value at one path replaced.
 fn plan(path: &str, value: Value) -> Result<Plan> {
+    plan_under(&Settings::default(), path, value)
+}
+
+fn plan_under(settings: &Settings, path: &str, value: Value) -> Result<Plan> {
     let namespaces = ["pid", "network", "ipc", "uts"].map(|kind| json!({"type": kind}));
     let mut config = json!({
         "ociVersion": "1.0.2",
@@ -19,6 +24,7 @@ fn plan(path: &str, value: Value) -> Result<Plan> {
     Plan::new(
         parse(config.to_string().as_bytes(), "config.json")?,
         Path::new("/"),
+        settings,
     )
 }
 
@@ -161,4 +167,24 @@ fn a_bound_sys_becomes_the_guests() {
     assert_eq!(plan.mounts, [HostMount::Cover]);
     let source = &plan.guest.mounts[0].source;
     assert!(matches!(source, MountSource::Kernel { fs_type, .. } if fs_type == "sysfs"));
+}
+
+#[test]
+fn the_settings_give_defaults_and_can_forbid_annotations() {
+    let text = b"memory = '96m'\nvcpus = 1\nmode = 'ring3'\nkernel = 'own'\nallowed_annotations = ['io.runxc.kernel']";
+    let settings = Settings::parse(text, Path::new("settings")).unwrap();
+    let shape = |path, value| Ok::<_, Error>(plan_under(&settings, path, value)?.shape(&settings));
+
+    let Shape { size, boot, .. } = shape("hostname", json!("plain")).unwrap();
+    assert_eq!(
+        (size.vcpus, size.capacity, &*boot.kernel),
+        (1, 96 << 20, "own")
+    );
+    assert!(boot.command_line().contains("ring3"));
+    let limited = shape("linux/resources/memory/limit", json!(32 << 20));
+    assert_eq!(limited.unwrap().size.capacity, 32 << 20);
+    let chosen = shape("annotations/io.runxc.kernel", json!("other"));
+    assert_eq!(chosen.unwrap().boot.kernel, "other");
+    let error = shape("annotations/io.runxc.mode", json!("ring0")).unwrap_err();
+    assert!(error.to_string().contains("allowed_annotations"), "{error}");
 }

@@ -1,21 +1,20 @@
 //! Packs guest-init as the only file of a cpio archive.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
-
-pub fn with_init(mut init: File) -> io::Result<Vec<u8>> {
-    let size = init.metadata()?.len();
-    let mut archive = Vec::with_capacity(size as usize + 512);
-    add_header(&mut archive, "init", libc::S_IFREG | 0o755, size)?;
-    if init.read_to_end(&mut archive)? as u64 != size {
-        return Err(io::Error::other("it changed while it was read"));
-    }
+pub fn with_init(init: &[u8]) -> Vec<u8> {
+    let mut archive = Vec::with_capacity(init.len() + 512);
+    add_header(
+        &mut archive,
+        "init",
+        libc::S_IFREG | 0o755,
+        init.len() as u64,
+    );
+    archive.extend_from_slice(init);
     pad(&mut archive);
-    add_header(&mut archive, "TRAILER!!!", 0, 0)?;
-    Ok(archive)
+    add_header(&mut archive, "TRAILER!!!", 0, 0);
+    archive
 }
 
-fn add_header(archive: &mut Vec<u8>, name: &str, mode: u32, size: u64) -> io::Result<()> {
+fn add_header(archive: &mut Vec<u8>, name: &str, mode: u32, size: u64) {
     let (inode, links, name_size) = (1, 1, name.len() as u64 + 1);
     archive.extend(b"070701");
     for field in [
@@ -33,11 +32,10 @@ fn add_header(archive: &mut Vec<u8>, name: &str, mode: u32, size: u64) -> io::Re
         name_size,
         0,
     ] {
-        write!(archive, "{field:08x}")?;
+        archive.extend(format!("{field:08x}").bytes());
     }
-    write!(archive, "{name}\0")?;
+    archive.extend(name.bytes().chain([0]));
     pad(archive);
-    Ok(())
 }
 
 fn pad(archive: &mut Vec<u8>) {

@@ -17,9 +17,9 @@ pub use client::{Client, Fate, TIME_LIMIT, call};
 
 use crate::config::Shape;
 use crate::error::{Context, Error, Result};
-use crate::install;
 use crate::sys::channel::{Channel, Listener};
 use crate::sys::{fork, privileges, signals};
+use crate::{Kernels, install, kernels};
 
 #[derive(Debug, Serialize, Deserialize)]
 enum Command {
@@ -58,7 +58,7 @@ pub struct Monitor {
 struct Hardware {
     kvm: File,
     kernel: File,
-    guest_init: File,
+    initramfs: Vec<u8>,
     kernel_log: Option<File>,
     shape: Shape,
 }
@@ -68,14 +68,15 @@ impl Monitor {
     pub fn prepare(
         socket: &Path,
         shape: &Shape,
+        kernels: &Kernels,
         kernel_log: Option<File>,
     ) -> Result<(Self, Client)> {
         let (first_holder, client) = Channel::pair().context("cannot make a socket")?;
         let monitor = Self {
             hardware: Hardware {
                 kvm: install::kvm()?,
-                kernel: install::kernel(&shape.boot.kernel)?,
-                guest_init: install::guest_init()?,
+                kernel: kernels.find(&shape.boot.kernel)?.open()?,
+                initramfs: initramfs::with_init(&install::guest_init()?),
                 kernel_log,
                 shape: shape.clone(),
             },
@@ -89,11 +90,10 @@ impl Monitor {
         let Hardware {
             kvm,
             kernel,
-            guest_init,
             kernel_log,
             ..
         } = &self.hardware;
-        let files = [kvm, kernel, guest_init].into_iter().chain(kernel_log);
+        let files = [kvm, kernel].into_iter().chain(kernel_log);
         let sockets = [self.listener.as_fd(), self.first_holder.as_fd()];
         files.map(File::as_fd).chain(sockets).collect()
     }
@@ -135,7 +135,7 @@ impl Hardware {
         let machine = Machine::new(Config {
             kvm: self.kvm,
             kernel: self.kernel,
-            initramfs: initramfs::with_init(self.guest_init).context("cannot read guest-init")?,
+            initramfs: self.initramfs,
             command_line: boot.command_line(),
             vcpus: size.vcpus,
             memory: size.ram(),
@@ -148,6 +148,11 @@ impl Hardware {
         });
         machine
             .and_then(|machine| machine.start_confined(&serve::system_calls()))
-            .map_err(Error::flatten)
+            .map_err(|error| match error {
+                runxc_vmm::Error::Kernel(_) => {
+                    Error::Failed(format!("{error}; {}", kernels::advice(&boot.kernel)))
+                }
+                _ => Error::flatten(error),
+            })
     }
 }

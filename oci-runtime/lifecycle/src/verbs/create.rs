@@ -1,7 +1,7 @@
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use runxc_protocol::{self as protocol, Namespace};
 
@@ -17,7 +17,7 @@ use crate::store::{self, FileId, Folder, Lock, Record, Vm};
 use crate::sys::channel::Listener;
 use crate::sys::fork;
 use crate::sys::process::Process;
-use crate::{Container, Runtime, Status, pod};
+use crate::{Container, Kernels, Runtime, Settings, Status, pod};
 
 impl Runtime {
     /// Sets a container up, in a new VM or in that of its pod, and checks its command. If that
@@ -34,7 +34,8 @@ impl Runtime {
         let what = format!("cannot use the bundle {}", bundle.display());
         let bundle = bundle.canonicalize().context(what)?;
         let config = config::read(&bundle.join("config.json"))?;
-        let plan = Plan::new(config::parse(&config, "config.json")?, &bundle)?;
+        let settings = Settings::load()?;
+        let plan = Plan::new(config::parse(&config, "config.json")?, &bundle, &settings)?;
         let joined = Joined::open(&plan.namespaces)?;
         let record = Record {
             version: store::VERSION,
@@ -60,6 +61,7 @@ impl Runtime {
             container,
             lock,
             plan: &plan,
+            settings: &settings,
             joined: &joined,
             launch,
         };
@@ -77,6 +79,7 @@ struct Creation<'a> {
     container: Container,
     lock: Lock,
     plan: &'a Plan,
+    settings: &'a Settings,
     joined: &'a Joined,
     launch: &'a Launch,
 }
@@ -109,9 +112,9 @@ impl Creation<'_> {
                 (None, client, None, shape)
             }
             None => {
-                let shape = plan.shape();
+                let (shape, kernels) = (plan.shape(self.settings), Kernels::new(self.settings)?);
                 let (monitor, client) =
-                    Monitor::prepare(&folder.monitor_socket(), &shape, kernel_log)?;
+                    Monitor::prepare(&folder.monitor_socket(), &shape, &kernels, kernel_log)?;
                 let network =
                     Listener::bind(&folder.network_socket()).context("cannot make a socket")?;
                 (Some(monitor), client, Some(network), shape)
@@ -197,6 +200,10 @@ impl Creation<'_> {
         record.stand_in = Some(stand_in);
         if let Some(monitor) = monitor {
             let network_id = stand_in.namespace("net").and_then(|file| FileId::of(&file));
+            if network_id.is_err() && stand_in.ends_within(Duration::from_secs(5)) {
+                // It has said why.
+                director.done()?;
+            }
             let network_id = network_id.context("cannot open the container's network namespace")?;
             let network = namespaces.network.clone();
             record.vm = Some(Vm {

@@ -1,20 +1,24 @@
 //! One file for each command that is more than a call to the library.
 
+mod check;
 mod create;
 mod events;
 mod exec;
+mod kernel;
 mod kill;
 mod list;
+mod manual;
 mod ps;
 mod spec;
 mod update;
 
 use std::fmt::Display;
 use std::io::{Write, stdout};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Subcommand, ValueEnum};
-use runxc_lifecycle::{OCI_VERSION, check_host, features};
+use runxc_lifecycle::{OCI_VERSION, features};
 
 use crate::global::Global;
 
@@ -22,6 +26,8 @@ use crate::global::Global;
 pub enum Command {
     /// Say whether this host can run X-Containers
     Check,
+    /// Print a script that completes runxc's commands in a shell
+    Completions { shell: clap_complete::Shell },
     /// Set a container up from a bundle, ready for `start`
     Create(create::Create),
     /// Remove a container that has stopped
@@ -37,10 +43,16 @@ pub enum Command {
     Exec(exec::Exec),
     /// Print what this runtime implements
     Features,
+    /// Build, list and remove guest kernels
+    #[command(subcommand)]
+    Kernel(kernel::Kernel),
     /// Send a signal to a container's first process
     Kill(kill::Kill),
     /// List the containers
     List(list::List),
+    /// Write the man pages to a folder
+    #[command(hide = true)]
+    ManPages { folder: PathBuf },
     /// Freeze a container's processes
     Pause { id: String },
     /// List a container's processes
@@ -62,7 +74,7 @@ pub enum Command {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Format {
+pub enum Format {
     Table,
     Json,
 }
@@ -74,16 +86,16 @@ impl Command {
         match self {
             Self::Exec(exec) => return exec.run(&runtime),
             Self::Run(run) => return run.run(global),
-            Self::Check => {
-                check_host()?;
-                print("This host can run X-Containers.")?;
-            }
+            Self::Check => check::run()?,
+            Self::Completions { shell } => manual::completions(shell)?,
             Self::Create(create) => drop(create.create(global, true)?),
             Self::Delete { force, id } => runtime.delete(&id, force)?,
             Self::Events(events) => events.run(&runtime)?,
             Self::Features => print(format_args!("{:#}", features()))?,
+            Self::Kernel(kernel) => kernel.run()?,
             Self::Kill(kill) => kill.run(&runtime)?,
             Self::List(list) => list.run(&runtime)?,
+            Self::ManPages { folder } => manual::man_pages(&folder)?,
             Self::Pause { id } => runtime.open(&id)?.pause()?,
             Self::Ps(ps) => ps.run(&runtime)?,
             Self::Resume { id } => runtime.open(&id)?.resume()?,

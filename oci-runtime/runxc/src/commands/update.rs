@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use runxc_lifecycle::{Runtime, read_resources};
+use runxc_lifecycle::{Runtime, parse_size, read_resources};
 use serde_json::{Value, json};
 
 #[derive(Args)]
@@ -87,31 +87,6 @@ fn size(text: &str) -> Result<i64> {
     if text == "-1" {
         return Ok(-1);
     }
-    let lower = text.to_lowercase();
-    let digits = lower.trim_end_matches(char::is_alphabetic);
-    let unit = lower[digits.len()..]
-        .trim_end_matches('b')
-        .trim_end_matches('i');
-    let power = ["", "k", "m", "g", "t"]
-        .iter()
-        .position(|known| *known == unit);
-    let number = digits.parse::<f64>().ok().filter(|number| *number >= 0.0);
-    let (number, power) = number.zip(power).context("it is not a size such as 512m")?;
-    Ok((number * 1024_f64.powi(power as i32)) as i64)
-}
-
-#[test]
-fn sizes_have_binary_units() {
-    for (text, bytes) in [
-        ("-1", -1),
-        ("7", 7),
-        ("64m", 64 << 20),
-        ("1.5GiB", 3 << 29),
-        ("2KB", 2048),
-    ] {
-        assert_eq!(size(text).unwrap(), bytes, "{text}");
-    }
-    for text in ["", "m", "-2", "1x", "inf"] {
-        assert!(size(text).is_err(), "{text}");
-    }
+    let bytes = parse_size(text).context("it is not a size such as 512m")?;
+    Ok(bytes.try_into().unwrap_or(i64::MAX))
 }

@@ -7,16 +7,16 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::CORE_DIR;
-use super::series::Series;
 use crate::command::Run;
 use crate::files;
+use crate::recipe::CORE_DIR;
+use crate::series::Series;
 
 /// The tag of the commit that holds Linux without the series.
 const BASE: &str = "base";
 
 /// Git in `dir`, blind to the user's settings and to any repository above it.
-pub fn command(dir: &Path) -> Command {
+pub(crate) fn command(dir: &Path) -> Command {
     let mut git = Command::new("git");
     git.current_dir(dir);
     git.env("GIT_CEILING_DIRECTORIES", dir.parent().unwrap_or(dir));
@@ -33,7 +33,7 @@ pub fn import(source: &Path, series: &Series, core: &[PathBuf], dir: &Path) -> R
     ensure!(!dir.exists(), "{} exists already", dir.display());
     files::create_dir(dir)?;
     let dir = &dir.canonicalize()?;
-    eprintln!("xtask: committing Linux in {}", dir.display());
+    crate::say(format_args!("committing Linux in {}", dir.display()));
     let mut entries = files::list(source)?;
     entries.retain(|entry| !entry.ends_with(".git"));
     let mut copy = Command::new("cp");
@@ -102,15 +102,15 @@ pub fn export(dir: &Path, series_dir: &Path) -> Result<()> {
             fs::remove_file(old)?;
         }
     }
-    eprintln!("xtask: the series has {} patches", patches.len());
+    crate::say(format_args!("the series has {} patches", patches.len()));
     Ok(())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernel::series::tests::edit;
-    use crate::kernel::tree::tests::tree_of;
+    use crate::series::tests::edit;
+    use crate::tree::tests::tree_of;
 
     #[test]
     fn the_series_survives_the_round_trip_and_takes_in_new_commits() {

@@ -77,13 +77,18 @@ pub fn update(path: &Path, content: &[u8], mode: u32) -> Result<()> {
     write(path, content, mode)
 }
 
+/// Like `update`, with the content of another file.
+pub fn copy(from: &Path, to: &Path, mode: u32) -> Result<()> {
+    update(to, &read(from)?, mode)
+}
+
 /// Holds an exclusive lock until the returned file is dropped.
 pub fn lock(path: &Path) -> Result<File> {
     create_dir(path.parent().context("a lock needs a folder")?)?;
     let file = File::create(path).with_context(|| format!("cannot create {}", path.display()))?;
     match file.try_lock() {
         Err(TryLockError::WouldBlock) => {
-            eprintln!("xtask: waiting for whoever holds {}", path.display());
+            crate::say(format_args!("waiting for whoever holds {}", path.display()));
             file.lock()?;
         }
         result => result?,

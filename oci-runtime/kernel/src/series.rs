@@ -5,10 +5,10 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::git;
-use super::tree::{Changes, File};
 use crate::command::Run;
 use crate::files;
+use crate::git;
+use crate::tree::{Changes, File};
 
 pub struct Series {
     pub patches: Vec<Patch>,
@@ -42,8 +42,13 @@ impl Series {
         Ok(Self { patches })
     }
 
+    /// Fails with the name of the first patch that does not apply.
+    pub fn check(&self, source: &Path) -> Result<()> {
+        self.apply(source).map(drop)
+    }
+
     /// Applies the patches to copies of the files that they touch, with no fuzz.
-    pub fn apply(&self, source: &Path) -> Result<Changes> {
+    pub(crate) fn apply(&self, source: &Path) -> Result<Changes> {
         let scratch = tempfile::tempdir()?;
         let mut touched = BTreeSet::new();
         for patch in &self.patches {
@@ -94,7 +99,7 @@ impl Patch {
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::kernel::tree::tests::tree_of;
+    use crate::tree::tests::tree_of;
 
     /// A patch that replaces the only line of a file.
     pub fn edit(file: &str, old: &str, new: &str) -> String {

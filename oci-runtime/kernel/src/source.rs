@@ -1,4 +1,4 @@
-//! Finds Linux 6.12: a tree that the user names, Debian's package, or kernel.org's tarball.
+//! Finds Linux 6.12: a tree or tarball that the user names, Debian's package, or kernel.org's tarball.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -9,37 +9,38 @@ use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
 use crate::command::Run;
-use crate::{files, packages, paths};
+use crate::{Workshop, files};
 
-const DEBIAN_PACKAGE: &str = "linux-source-6.12";
-const DEBIAN_TARBALL: &str = "/usr/src/linux-source-6.12.tar.xz";
+pub const DEBIAN_PACKAGE: &str = "linux-source-6.12";
+pub const DEBIAN_TARBALL: &str = "/usr/src/linux-source-6.12.tar.xz";
 const UPSTREAM_URL: &str = "https://cdn.kernel.org/pub/linux/kernel/v6.x/linux-6.12.114.tar.xz";
 const UPSTREAM_SHA256: &str = "7a8589912bd7a8adb07fed074283652cf482a35facef8954554654f0154b4af3";
 
 pub enum Source {
     Tree(PathBuf),
-    Debian,
+    Tarball(PathBuf),
     Upstream,
 }
 
 impl Source {
-    pub fn find() -> Result<Self> {
-        if let Some(tree) = paths::from_env("RUNXC_KERNEL_SOURCE") {
-            let advice = || format!("RUNXC_KERNEL_SOURCE={} is unusable", tree.display());
-            check_version(&tree).with_context(advice)?;
-            return Ok(Self::Tree(tree.canonicalize()?));
+    pub fn find(named: Option<&Path>) -> Result<Self> {
+        let Some(path) = named else {
+            return Ok(match Path::new(DEBIAN_TARBALL).exists() {
+                true => Self::Tarball(DEBIAN_TARBALL.into()),
+                false => Self::Upstream,
+            });
+        };
+        let unusable = || format!("cannot use {} as Linux's source", path.display());
+        let path = path.canonicalize().with_context(unusable)?;
+        if !path.is_dir() {
+            return Ok(Self::Tarball(path));
         }
-        if !Path::new(DEBIAN_TARBALL).exists() && packages::is_debian() {
-            packages::install_available(&[DEBIAN_PACKAGE.to_owned()])?;
-        }
-        Ok(match Path::new(DEBIAN_TARBALL).exists() {
-            true => Self::Debian,
-            false => Self::Upstream,
-        })
+        check_version(&path).with_context(unusable)?;
+        Ok(Self::Tree(path))
     }
 
     /// A name that changes with the source. Sizes and times stand in for a gigabyte of content.
-    pub fn key(&self) -> Result<String> {
+    pub(crate) fn key(&self) -> Result<String> {
         let identity = match self {
             Self::Tree(tree) => {
                 let listing = Command::new("find")
@@ -51,8 +52,8 @@ impl Source {
                 lines.sort_unstable();
                 lines.concat()
             }
-            Self::Debian => {
-                let tarball = fs::metadata(DEBIAN_TARBALL).context(DEBIAN_TARBALL)?;
+            Self::Tarball(path) => {
+                let tarball = fs::metadata(path).with_context(|| path.display().to_string())?;
                 format!("{} {}", tarball.size(), tarball.mtime())
             }
             Self::Upstream => UPSTREAM_SHA256.to_owned(),
@@ -61,47 +62,66 @@ impl Source {
     }
 
     /// The unpacked source. Nothing may write to it.
-    pub fn tree(&self) -> Result<PathBuf> {
+    pub fn tree(&self, workshop: &Workshop) -> Result<PathBuf> {
         if let Self::Tree(tree) = self {
             return Ok(tree.clone());
         }
-        let cache = paths::cache()?.join("linux");
+        let cache = workshop.cache.join("linux");
         let tree = cache.join(self.key()?);
         let _lock = files::lock(&cache.join("lock"))?;
         if tree.exists() {
             return Ok(tree);
         }
 
-        packages::require(&[("xz-utils", "xz")])?;
+        (workshop.require)(&[("xz-utils", "xz")])?;
         let downloaded = tempfile::NamedTempFile::with_prefix_in("download-", &cache)?;
         let tarball = match self {
-            Self::Upstream => download(downloaded.path()).map(|()| downloaded.path())?,
-            _ => Path::new(DEBIAN_TARBALL),
+            Self::Tarball(path) => path,
+            _ => download(workshop, downloaded.path()).map(|()| downloaded.path())?,
         };
-        eprintln!("xtask: unpacking Linux into {}", tree.display());
+        crate::say(format_args!("unpacking Linux into {}", tree.display()));
         let partial = cache.join("partial");
         files::remove_dir(&partial)?;
         files::create_dir(&partial)?;
-        Command::new("tar")
-            .args(["--extract", "--strip-components=1", "--no-same-owner"])
-            .args(["--use-compress-program=xz --threads=0", "--file"])
-            .arg(tarball)
-            .current_dir(&partial)
-            .run()?;
+        if let Err(error) = unpack(tarball, &partial) {
+            files::remove_dir(&partial)?;
+            return Err(error.context(format!(
+                "cannot use {} as Linux's source",
+                tarball.display()
+            )));
+        }
         fs::rename(&partial, &tree)?;
         Ok(tree)
     }
 }
 
-fn download(to: &Path) -> Result<()> {
-    packages::require(&[("curl", "curl")])?;
-    eprintln!("xtask: downloading {UPSTREAM_URL}");
+fn unpack(tarball: &Path, into: &Path) -> Result<()> {
+    Command::new("tar")
+        .args([
+            "--extract",
+            "--strip-components=1",
+            "--no-same-owner",
+            "--file",
+        ])
+        .arg(tarball)
+        .env("XZ_OPT", "--threads=0")
+        .current_dir(into)
+        .run()?;
+    check_version(into)
+}
+
+fn download(workshop: &Workshop, to: &Path) -> Result<()> {
+    (workshop.require)(&[("curl", "curl")])?;
+    crate::say(format_args!("downloading {UPSTREAM_URL}"));
     Command::new("curl")
         .args(["--fail", "--location", "--progress-bar", "--retry", "3"])
         .args([UPSTREAM_URL, "--output"])
         .arg(to)
         .run()
-        .context("cannot download Linux; name a 6.12 tree in RUNXC_KERNEL_SOURCE")?;
+        .context(
+            "cannot download Linux; install Debian's linux-source-6.12, \
+             or name a 6.12 tree or tarball in RUNXC_KERNEL_SOURCE",
+        )?;
     verify(to, UPSTREAM_SHA256).context(UPSTREAM_URL)
 }
 
@@ -129,7 +149,7 @@ fn check_version(tree: &Path) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernel::tree::tests::tree_of;
+    use crate::tree::tests::tree_of;
 
     #[test]
     fn only_linux_6_12_is_accepted() {

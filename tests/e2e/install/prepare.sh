@@ -1,0 +1,25 @@
+#!/bin/bash
+# Makes a clean Debian root with podman, the packages, and what `cargo install` leaves behind.
+set -euo pipefail
+[ "$RUNXC_FULL" = 1 ] && [ "$EUID" = 0 ] && command -v mmdebstrap >/dev/null || exit 0
+checkout=$(cd "$(dirname "$0")/../../.." && pwd)
+
+root=$RUNXC_CACHE/clean-debian
+if [ ! -e "$root" ]; then
+	rm -rf "$root.partial"
+	mmdebstrap --quiet --variant=apt --include=podman \
+		"$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)" "$root.partial"
+	mv "$root.partial" "$root"
+fi
+ln -sfn "$root" debian
+
+rm -rf files clone
+mkdir files
+(cd "$checkout" && cargo xtask dist) | xargs cp --target-directory files
+
+git clone --quiet "$checkout" clone
+cargo install --git "file://$PWD/clone" --root files/cargo --target-dir "$checkout/target" runxc
+rm -rf clone
+echo "kernel_folder = '$PWD/files/kernels'" >settings.toml
+# Left to find the source as it would for a user, it also finds the kernel that xtask has built.
+env --unset=RUNXC_KERNEL_SOURCE RUNXC_CONFIG=settings.toml files/cargo/bin/runxc kernel build

@@ -1,0 +1,46 @@
+#!/bin/bash
+# Usage: pack.sh WORK OUT VERSION, in the checkout. WORK/prefix holds the programs and the kernel.
+set -euo pipefail
+work=$1 out=$2 version=$3
+prefix=$work/prefix
+share=$prefix/share
+umask 022
+
+put() { install -D --mode=644 --target-directory="$1" "${@:2}"; }
+complete_for() {
+	mkdir -p "$share/${2%/*}"
+	"$prefix/bin/runxc" completions "$1" >"$share/$2"
+}
+
+put "$share/doc/runxc" README.md SECURITY.md
+cp --recursive docs "$share/doc/runxc"
+put "$share/doc/runxc/licences" LICENSE
+cp xlibos-patches/LICENSE "$share/doc/runxc/licences/GPL-2.0"
+cp xtask/dist/copyright "$share/doc/runxc"
+put "$share/runxc/abom/core" abom/core/*
+cp --recursive xlibos-patches "$share/runxc"
+put "$share/runxc/engines" xtask/dist/engines/*
+put "$share/man/man1" xtask/dist/abom.1
+"$prefix/bin/runxc" man-pages "$share/man/man1"
+gzip --no-name "$share"/man/man1/*
+complete_for bash bash-completion/completions/runxc
+complete_for fish fish/vendor_completions.d/runxc.fish
+complete_for zsh zsh/site-functions/_runxc
+
+name=runxc-$version-x86_64
+cp --archive "$prefix" "$work/$name"
+install xtask/dist/install.sh "$work/$name"
+tar --create --gzip --file "$out/$name.tar.gz" --directory "$work" --owner 0 --group 0 --sort name "$name"
+
+root=$work/debian
+mkdir -p "$root/DEBIAN" "$root/etc/containers/containers.conf.d"
+mv "$prefix" "$root/usr"
+mv "$root/usr/share/zsh/site-functions" "$root/usr/share/zsh/vendor-completions"
+# Unlike a configuration file, a link goes when the package is removed.
+ln -s /usr/share/runxc/engines/podman.conf "$root/etc/containers/containers.conf.d/50-runxc.conf"
+install xtask/dist/postrm.sh "$root/DEBIAN/postrm"
+glibc=$(objdump --dynamic-syms "$root"/usr/bin/* | grep -v '^[0-9a-f]*  w' | grep -o 'GLIBC_[0-9.]*' | sort --version-sort | tail -n 1)
+size=$(du --summarize --block-size=1K --apparent-size "$root/usr" | cut -f 1)
+sed "s/@VERSION@/$version/; s/@GLIBC@/${glibc#GLIBC_}/; s/@SIZE@/$size/" xtask/dist/control >"$root/DEBIAN/control"
+(cd "$root" && find usr -type f -print0 | sort --zero-terminated | xargs --null md5sum >DEBIAN/md5sums)
+dpkg-deb --root-owner-group -Zgzip --build "$root" "$out/runxc_${version}_amd64.deb"

@@ -1,0 +1,7 @@
+#!/bin/sh
+# What `runxc kernel build` made can be made again, but the kernels go only with a purge.
+set -eu
+case $1 in
+remove) rm -rf /var/cache/runxc ;;
+purge) rm -rf /var/cache/runxc /var/lib/runxc /etc/runxc ;;
+esac
