@@ -9,7 +9,7 @@ use crate::selection::Selection;
 use crate::table::Table;
 
 const REQUESTS: u64 = 10_000;
-const TCP_KIB: u64 = 64 * 1024;
+const TCP_KIB: u64 = 32 * 1024;
 const TCP_ROW: &str = "TCP into the container, per KiB";
 
 /// Loads a server from 64 connections, and returns the number of requests that it answered.

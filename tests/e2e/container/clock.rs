@@ -13,7 +13,8 @@ fn now() -> u64 {
 }
 
 fn the_clock_is_right_before_and_after_a_pause(runtime: Runtime) {
-    let (container, _running) = idle(busybox(runtime));
+    let (container, _running) = idle(busybox(runtime).install("file_times"));
+    container.exec("file_times").ok();
     let check = || {
         let before = now();
         let inside: u64 = container.exec("date +%s").ok().parse().unwrap();

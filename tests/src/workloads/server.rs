@@ -2,11 +2,14 @@
 
 use std::io;
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::connection::Connection;
 use crate::support::back_off;
 use crate::{Container, Network, Running, TIME_LIMIT};
+
+/// A database first fills its folder, which takes the testbed minutes.
+const START_LIMIT: Duration = TIME_LIMIT.saturating_mul(4);
 
 /// How to run a server, and how to use it.
 pub struct Service {
@@ -59,7 +62,7 @@ impl Service {
             let connection = (self.connect)(&server.network, self.port);
             match connection.and_then(|mut connection| (self.request)(&mut connection, 0)) {
                 Ok(()) => return server,
-                Err(error) if server.process.has_ended() || start.elapsed() > TIME_LIMIT => {
+                Err(error) if server.process.has_ended() || start.elapsed() > START_LIMIT => {
                     server.fail(&error)
                 }
                 Err(_) => back_off(start),
