@@ -32,7 +32,8 @@ pub fn prepare() -> Result<()> {
     attach("proc", "proc", "/proc", None)?;
     attach("sysfs", "sysfs", "/sys", None)?;
     // Moving a process into a cgroup waits for a grace period, which otherwise takes several ticks.
-    sys::set("/sys/kernel/rcu_expedited", 1)?;
+    // A kernel without SMP has neither the wait nor the file.
+    let _ = sys::set("/sys/kernel/rcu_expedited", 1);
     attach("cgroup2", "cgroup2", cgroup::ROOT, None)?;
     cgroup::enable_controllers()?;
     attach(SHARE_TAG, "virtiofs", rootfs::SHARE, None)?;

@@ -13,7 +13,8 @@ const SERVER: &str = "echo served >/tmp/index.html; httpd -p 127.0.0.1:80 -h /tm
 
 fn members_share_and_stop_gracefully(runtime: Runtime) {
     let podman = Podman(runtime);
-    let pod = podman.pod(&["--infra-command=sh -c 'trap exit TERM; sleep 999 & wait'"]);
+    // Podman splits this at every space.
+    let pod = podman.pod(&["--infra-command=sh -c trap${IFS}exit${IFS}TERM;sleep${IFS}999&wait"]);
     let script = format!(
         "{SERVER}; trap 'sleep 3; exit 5' TERM; echo shared >/dev/shm/file; sleep 999 & wait"
     );

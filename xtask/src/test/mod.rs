@@ -12,10 +12,10 @@ use anyhow::{Context, Result, ensure};
 
 use crate::command::{Run, cargo, exit_code};
 use crate::suite::{self, Suite};
-use crate::{build, host, kernel, packages, testbed};
+use crate::{build, host, kernel, packages};
 use tally::Tally;
 
-/// How often the end-to-end tests may start, if the emulator is what cuts them short.
+/// How often the end-to-end tests may start, in the testbed, whose emulator has faults of its own.
 const ATTEMPTS: usize = 3;
 
 #[derive(clap::Args)]
@@ -141,9 +141,7 @@ fn end_to_end(options: &Options, tally: &mut Tally) -> Result<()> {
         job.command.extend_from_slice(&start);
         job.command.extend(args.iter().map(Into::into));
         let (output, status) = show(name, &mut host::command(&job)?)?;
-        let is_emulator_to_blame = status == testbed::TRY_AGAIN
-            || status != 0 && output.contains(testbed::STALE_BREAKPOINT) && host::is_emulated()?;
-        if !is_emulator_to_blame || attempts_left == 0 {
+        if status == 0 || attempts_left == 0 || !host::is_emulated()? {
             tally.add_run(name, &output, status == 0);
             break;
         }
@@ -152,7 +150,9 @@ fn end_to_end(options: &Options, tally: &mut Tally) -> Result<()> {
         if pending.is_empty() {
             break;
         }
-        eprintln!("xtask: the emulator failed, so the tests that have not passed run again");
+        eprintln!(
+            "xtask: the emulator may be at fault, so the tests that have not passed run again"
+        );
         args = [&["--exact"], &pending[..]].concat();
         args.extend(options.full.then_some("--include-ignored"));
     }

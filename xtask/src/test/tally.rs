@@ -9,6 +9,8 @@ pub struct Tally {
     passed: usize,
     failed: Vec<String>,
     skipped: Vec<String>,
+    /// What went wrong in a run that was then continued.
+    repeated: Vec<String>,
 }
 
 impl Tally {
@@ -61,6 +63,13 @@ impl Tally {
     pub fn add_passes<'a>(&mut self, output: &'a str) -> Vec<&'a str> {
         let passed = |line: &'a str| line.strip_prefix("test ")?.strip_suffix(" ... ok");
         let names: Vec<_> = output.lines().filter_map(passed).collect();
+        let failed = |line: &'a str| line.strip_prefix("test ")?.strip_suffix(" ... FAILED");
+        self.repeated
+            .extend(output.lines().filter_map(failed).map(String::from));
+        if !output.contains("\ntest result: ") {
+            self.repeated
+                .push("the rest of a run that was cut short".into());
+        }
         for name in &names {
             let notice = format!("skipped {name}: ");
             match output.lines().find_map(|line| line.strip_prefix(&notice)) {
@@ -99,6 +108,9 @@ impl fmt::Display for Tally {
         for test in &self.skipped {
             writeln!(f, "skipped: {test}")?;
         }
+        for test in &self.repeated {
+            writeln!(f, "repeated after a failure: {test}")?;
+        }
         for test in &self.failed {
             writeln!(f, "FAILED: {test}")?;
         }
@@ -133,7 +145,8 @@ mod tests {
         assert_eq!(tally.add_passes(output), ["a", "c"]);
         assert_eq!(
             tally.to_string(),
-            "skipped: c: why\n1 passed, 0 failed, 1 skipped"
+            "skipped: c: why\nrepeated after a failure: b\n\
+             repeated after a failure: the rest of a run that was cut short\n1 passed, 0 failed, 1 skipped"
         );
     }
 

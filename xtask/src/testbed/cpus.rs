@@ -11,11 +11,6 @@ use std::path::Path;
 use anyhow::Result;
 use kvm_ioctls::{Kvm, VcpuFd};
 
-/// What a kernel prints when it meets such a breakpoint all the same.
-pub const STALE_BREAKPOINT: &str = "Oops: int3";
-/// xtask's exit status if the testbed's own kernel has died: EX_TEMPFAIL.
-pub const TRY_AGAIN: u8 = 75;
-
 /// Starts the second CPU. The result is a VM that never runs, and must be kept.
 pub fn start_second() -> Result<Option<VcpuFd>> {
     let online = Path::new("/sys/devices/system/cpu/cpu1/online");

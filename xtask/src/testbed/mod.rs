@@ -16,10 +16,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-pub use cpus::{STALE_BREAKPOINT, TRY_AGAIN};
 pub use image::prepare;
 
-const PANIC: &str = "Kernel panic - not syncing";
 const LOG_TAIL_LINES: usize = 40;
 
 pub struct Machine {
@@ -35,16 +33,10 @@ pub struct Machine {
 /// Boots the machine, runs `argv` in it and returns the exit status.
 pub fn run(machine: &Machine, argv: &[OsString]) -> Result<u8> {
     let (mut running, port) = qemu::start(machine)?;
-    relay::run(port, argv).or_else(|error| {
+    relay::run(port, argv).map_err(|error| {
         let log = running.log();
         let lines: Vec<_> = log.lines().collect();
         let tail = lines[lines.len().saturating_sub(LOG_TAIL_LINES)..].join("\n");
-        if log.contains(PANIC) {
-            eprintln!(
-                "{tail}\nxtask: the testbed's own kernel died, as it now and then does in QEMU"
-            );
-            return Ok(TRY_AGAIN);
-        }
-        Err(error.context(format!("the testbed failed. Its last words:\n{tail}")))
+        error.context(format!("the testbed failed. Its last words:\n{tail}"))
     })
 }
