@@ -15,12 +15,12 @@ mkdir -p "$root/var/lib/containers"
 for folder in dev/shm run tmp var/lib/containers; do
 	mount -t tmpfs empty "$root/$folder"
 done
-cp --recursive "$inputs/files/." "$ring" target/podman/busybox.tar tests/e2e/install/user.sh "$root/tmp"
+cp --recursive "$inputs/files/." "$ring" target/podman/{busybox.tar,busybox/bin/busybox} tests/e2e/install/user.sh "$root/tmp"
 mkdir "$root/tmp/changes"
 mount --bind "$work/changes" "$root/tmp/changes"
 
 cd "$root"
 pivot_root . mnt
-umount --lazy /mnt
+/tmp/busybox umount -l /mnt
 cd /tmp
 exec env --ignore-environment HOME=/root PATH=/usr/local/bin:/usr/sbin:/usr/bin bash user.sh "$how"

@@ -3,6 +3,8 @@
 set -euo pipefail
 [ "$RUNXC_FULL" = 1 ] && [ "$EUID" = 0 ] && command -v mmdebstrap >/dev/null || exit 0
 checkout=$(cd "$(dirname "$0")/../../.." && pwd)
+# Left to find the source as they would for a user, the builds find the kernel in the cache.
+unset RUNXC_KERNEL_SOURCE
 
 root=$RUNXC_CACHE/clean-debian
 if [ ! -e "$root" ]; then
@@ -21,5 +23,4 @@ git clone --quiet "$checkout" clone
 cargo install --git "file://$PWD/clone" --root files/cargo --target-dir "$checkout/target" runxc
 rm -rf clone
 echo "kernel_folder = '$PWD/files/kernels'" >settings.toml
-# Left to find the source as it would for a user, it also finds the kernel that xtask has built.
-env --unset=RUNXC_KERNEL_SOURCE RUNXC_CONFIG=settings.toml files/cargo/bin/runxc kernel build
+RUNXC_CONFIG=settings.toml files/cargo/bin/runxc kernel build

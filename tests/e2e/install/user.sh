@@ -16,9 +16,10 @@ is_documented() {
 	grep --quiet CONFIG_XLIBOS=y "$1/lib/runxc/kernels/default/config"
 	test -e "$1/share/runxc/xlibos-patches/series"
 }
+# dpkg keeps its records in /var, and podman makes /etc/cni.
 left_nothing() {
 	local left
-	left=$(cd changes && find . -path ./var -prune -o ! -type d -print -o -name '*runxc*' -print && find var -name '*runxc*')
+	left=$(cd changes && find . '(' -path ./var -o -path ./etc/cni ')' -prune -o ! -type d -print -o -name '*runxc*' -print && find var -name '*runxc*')
 	[ -z "$left" ]
 }
 
