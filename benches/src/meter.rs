@@ -1,7 +1,7 @@
 //! What a piece of work costs: time on hardware, instructions in the testbed, and VM exits.
 
 use std::fs;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
@@ -77,8 +77,14 @@ pub fn measure<T>(work: impl FnOnce() -> T) -> (T, Cost) {
     (result, cost)
 }
 
+/// A guest does not cache a file that has just changed. An image's files have long been at rest.
+pub fn let_files_settle() {
+    std::thread::sleep(Duration::from_secs(3));
+}
+
 /// The cost of one operation in each round, after one to warm up. `work` returns how many it did.
 pub fn per_operation(mut work: impl FnMut() -> f64) -> Vec<Cost> {
+    let_files_settle();
     work();
     let round = |_| {
         let (count, cost) = measure(&mut work);

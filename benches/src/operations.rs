@@ -56,6 +56,7 @@ fn compare(
             let container = contender.runs(image()).install("operations");
             let container = container.args(&["/programs/operations"]);
             let mut program = Connection::through(&mut container.command(&["run"])).unwrap();
+            meter::let_files_settle();
             for &(row, name, count) in &operations {
                 let count = match contender {
                     Contender::Runsc => meter::scaled(count).div_ceil(RUNSC_DIVISOR).max(10),

@@ -35,7 +35,7 @@ deb)
 	;;
 tarball)
 	tar --extract --file runxc-*.tar.gz
-	runxc-*/install.sh
+	(cd runxc-*/ && ./install.sh)
 	is_documented /usr/local
 	runs_in_ring_0 runxc
 	/usr/local/share/runxc/uninstall.sh
