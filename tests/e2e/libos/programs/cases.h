@@ -1,6 +1,6 @@
 /*
  * Runs a program's cases, each in a process of its own. With an argument, only
- * the case of that name. RING (0 or 3) and ABOM (on, eager or off) in the
+ * the case of that name; never the one that EXCEPT names. RING (0 or 3) and ABOM (on, eager or off) in the
  * environment say what to expect of the kernel.
  */
 #define _GNU_SOURCE
@@ -160,13 +160,14 @@ struct test_case {
 
 static inline int run_cases(const struct test_case *cases, const char *only)
 {
+	const char *except = getenv("EXCEPT");
 	int ran = 0, failed = 0;
 
 	CHECK(ring() == usual_ring());
 	for (; cases->name; cases++) {
 		int status;
 
-		if (only && strcmp(only, cases->name))
+		if ((only && strcmp(only, cases->name)) || (except && !strcmp(except, cases->name)))
 			continue;
 		status = status_after(cases->run);
 		printf("%s: %s (status %#x)\n", cases->name, status ? "FAILED" : "ok", status);
