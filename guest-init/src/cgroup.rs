@@ -118,6 +118,7 @@ impl Cgroup {
     pub fn stats(&self) -> Result<Stats> {
         let number = |file| Ok::<_, anyhow::Error>(self.read(file)?.trim().parse::<u64>().ok());
         let cpu = self.read("cpu.stat")?;
+        let memory = self.read("memory.stat")?;
         let time = |key| Duration::from_micros(counter(&cpu, key));
         Ok(Stats {
             cpu_user: time("user_usec"),
@@ -127,7 +128,11 @@ impl Cgroup {
             cpu_throttled: time("throttled_usec"),
             memory_current: number("memory.current")?.unwrap_or(0),
             memory_peak: number("memory.peak")?.unwrap_or(0),
-            memory_cache: counter(&self.read("memory.stat")?, "file"),
+            memory_cache: counter(&memory, "file"),
+            memory_anonymous: counter(&memory, "anon"),
+            memory_inactive_cache: counter(&memory, "inactive_file"),
+            page_faults: counter(&memory, "pgfault"),
+            major_page_faults: counter(&memory, "pgmajfault"),
             memory_limit: number("memory.max")?,
             oom_kills: counter(&self.read("memory.events")?, "oom_kill"),
             pids_current: number("pids.current")?.unwrap_or(0),

@@ -13,6 +13,7 @@ use rustix::thread::{ThreadNameSpaceType as Kind, UnshareFlags, move_into_thread
 use crate::cgroup::Cgroup;
 use crate::process::{self, Child, Gate, Launch, Streams};
 use crate::rootfs::{self, SharedTmpfs};
+use crate::session::errands::Messenger;
 use crate::{log, sys};
 
 static CONTAINERS: Mutex<BTreeMap<String, Arc<Container>>> = Mutex::new(BTreeMap::new());
@@ -25,6 +26,7 @@ pub struct Container {
     pidfd: OwnedFd,
     /// Holds the command back until `Start`.
     gate: Mutex<Option<Gate>>,
+    pub session: Messenger,
     seccomp: Option<Seccomp>,
     personality: Option<u32>,
     _shared: SharedTmpfs,
@@ -37,7 +39,10 @@ pub fn find(id: &str) -> Result<Arc<Container>> {
 
 impl Container {
     /// The calling thread is left with the container's PID namespace for its children.
-    pub fn create(spec: protocol::Container) -> Result<(Arc<Self>, Child, Streams)> {
+    pub fn create(
+        spec: protocol::Container,
+        session: Messenger,
+    ) -> Result<(Arc<Self>, Child, Streams)> {
         static CREATING: Mutex<()> = Mutex::new(());
         let _one_at_a_time = sys::lock(&CREATING);
         ensure!(find(&spec.id).is_err(), "container {} exists", spec.id);
@@ -45,6 +50,7 @@ impl Container {
         let cgroup = Cgroup::create()?;
         cgroup.limit(&spec.resources)?;
         let shared = SharedTmpfs::for_mounts(&spec.mounts)?;
+        rootfs::attach_common_volumes(&spec)?;
         // A child cannot take the lock that finding a container needs.
         let ipc = owner(&spec.ipc_namespace)?;
         let uts = owner(&spec.uts_namespace)?;
@@ -68,6 +74,7 @@ impl Container {
             pid: child.pid(),
             pidfd: child.as_fd().try_clone_to_owned()?,
             gate: Mutex::new(Some(gate)),
+            session,
             seccomp: spec.seccomp,
             personality: spec.personality,
             _shared: shared,
@@ -106,6 +113,12 @@ impl Container {
         })?;
         gate.open()?;
         Ok((child, streams))
+    }
+
+    /// The calling thread is left in the container's UTS namespace.
+    pub fn rename(&self, hostname: &str) -> Result<()> {
+        enter(Kind::HOST_NAME_AND_NIS_DOMAIN_NAME, Some(self))?;
+        sethostname(hostname.as_bytes()).context("set the hostname")
     }
 
     pub fn signal(&self, signal: i32, all: bool) -> Result<()> {

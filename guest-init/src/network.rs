@@ -64,6 +64,28 @@ pub fn apply(wanted: Network) -> Result<()> {
     Ok(())
 }
 
+/// Tells the neighbours where the guest's addresses are now, and forgets where theirs were. Linux
+/// does both whenever an interface is given a MAC address, even the one that it has.
+pub fn announce() -> Result<()> {
+    let state = sys::lock(&STATE);
+    if state.devices.is_empty() {
+        return Ok(());
+    }
+    sys::set("/proc/sys/net/ipv4/conf/all/arp_notify", 1)?;
+    sys::set("/proc/sys/net/ipv6/conf/all/ndisc_notify", 1)?;
+    let mut socket = Socket::open()?;
+    for (index, interface) in state.devices.values() {
+        if let Some(Interface { mac, .. }) = interface {
+            // The container may have removed it.
+            let _ = socket.change(link::edit(*index).bytes(libc::IFLA_ADDRESS, mac));
+        }
+    }
+    match &state.last {
+        Some(last) if !last.neighbours.is_empty() => extend(&mut socket, &Network::default(), last),
+        _ => Ok(()),
+    }
+}
+
 impl State {
     fn configure(&mut self, socket: &mut Socket, wanted: &Interface) -> Result<()> {
         let (index, last) = match self.devices.entry(wanted.slot) {

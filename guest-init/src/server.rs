@@ -16,7 +16,8 @@ use rustix::time::{ClockId, clock_settime};
 
 use crate::container::{self, Container};
 use crate::session::Session;
-use crate::{log, network, process_list, resolver, sys, vsock};
+use crate::session::errands::{self, Errand};
+use crate::{arrival, dial, log, network, process_list, resolver, sys, vsock};
 
 const STACK_SIZE: usize = 512 << 10;
 
@@ -79,16 +80,31 @@ fn carry_out(request: Request, connection: &mut File) -> Result<Option<Reply>> {
             clock_settime(ClockId::Realtime, now.try_into()?).context("set the clock")?;
         }
         Request::Shutdown => shut_down(connection)?,
+        Request::Suspend { id, freeze } => {
+            let connection = connection.try_clone()?;
+            let errand = Errand::Suspend { connection, freeze };
+            return container::find(&id)?.session.send(errand).map(|()| None);
+        }
+        Request::Attach { id, arrival } => {
+            let container = container::find(&id)?;
+            arrival::settle_in(&container, &arrival)?;
+            let errand = Errand::Attach(connection.try_clone()?);
+            return container.session.send(errand).map(|()| None);
+        }
+        Request::Dial { port } => return dial::relay(connection, port).map(|()| None),
+        Request::Compact => sys::set("/proc/sys/vm/compact_memory", 1)?,
     }
     Ok(Some(Reply::Done))
 }
 
 fn create(spec: protocol::Container, connection: &mut File) -> Result<()> {
     let _busy = container::Busy::new()?;
-    let (container, child, streams) = Container::create(spec)?;
+    let (messenger, errands) = errands::pair()?;
+    let (container, child, streams) = Container::create(spec, messenger)?;
     let mut session = Session::new(connection, &child, streams);
-    session.watch_memory(container.cgroup());
+    session.stand_for(container.cgroup(), &errands);
     let exit = session.run(|| container.stop());
+    drop(errands);
     container.remove();
     report(exit, connection);
     Ok(())

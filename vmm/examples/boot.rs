@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::os::fd::AsFd;
 use std::{env, io};
 
-use runxc_vmm::{Config, ExitReason, Machine, Share, Vsock, check_kvm, open_kvm};
+use runxc_vmm::{Boot, Config, ExitReason, Machine, Share, Vsock, check_kvm, open_kvm};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args: Vec<String> = env::args().skip(1).collect();
@@ -17,11 +17,16 @@ fn main() -> Result<(), Box<dyn Error>> {
     check_kvm(&kvm)?;
     let machine = Machine::new(Config {
         kvm,
-        kernel: File::open(kernel)?,
-        initramfs: fs::read(initramfs)?,
-        command_line: parameters.join(" "),
+        boot: Some(Boot {
+            kernel: File::open(kernel)?,
+            initramfs: fs::read(initramfs)?,
+            command_line: parameters.join(" "),
+            cpu: Default::default(),
+        }),
         vcpus: vcpus.parse()?,
         memory: 256 << 20,
+        paging: Default::default(),
+        page_map: None,
         share: Some(Share {
             tag: "share".into(),
             root: share.into(),

@@ -4,6 +4,8 @@ use std::fs::File;
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 
+use crate::{CpuModel, Paging};
+
 pub const MAX_VCPUS: u8 = 64;
 
 /// In bytes.
@@ -16,18 +18,27 @@ pub const NIC_SLOTS: u8 = 8;
 pub struct Config {
     /// From [`open_kvm`](crate::open_kvm).
     pub kvm: File,
+    /// Without it the VM is blank, to be [loaded](crate::Vm::load) or [imported](crate::Vm::import).
+    pub boot: Option<Boot>,
+    pub vcpus: u8,
+    /// In bytes. The host gives a page when the guest first touches it.
+    pub memory: u64,
+    pub paging: Paging,
+    /// This process's /proc/self/pagemap. Without it, an export reads all of the memory.
+    pub page_map: Option<File>,
+    pub share: Option<Share>,
+    pub vsock: Vsock,
+    /// Makes the kernel verbose, and gets the first 4 MiB of its log.
+    pub debug_log: Option<File>,
+}
+
+pub struct Boot {
     /// An ELF kernel with a PVH entry point.
     pub kernel: File,
     pub initramfs: Vec<u8>,
     /// Follows the parameters that the VMM sets.
     pub command_line: String,
-    pub vcpus: u8,
-    /// In bytes. The host gives a page when the guest first touches it.
-    pub memory: u64,
-    pub share: Option<Share>,
-    pub vsock: Vsock,
-    /// Makes the kernel verbose, and gets the first 4 MiB of its log.
-    pub debug_log: Option<File>,
+    pub cpu: CpuModel,
 }
 
 /// A directory served over virtio-fs, with the mounts beneath it.

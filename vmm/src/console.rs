@@ -4,17 +4,33 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
 
+use serde::{Deserialize, Serialize};
 use vm_superio::serial::NoEvents;
 use vm_superio::{Serial, Trigger};
 use vmm_sys_util::eventfd::EventFd;
 
+use crate::state::{Saved, State, StateError};
+
 const KEPT: usize = 64 << 10;
 const COPIED: usize = 4 << 20;
+const SHOW_DIVISOR: u8 = 0x80;
 const MAX_LINE: usize = 4096;
 /// What Linux prints before it spins for ever, if it panics too early to reboot.
 const PANIC_WITHOUT_REBOOT: &[u8] = b"] ---[ end Kernel panic - not syncing";
 
 pub struct Console(Serial<Interrupt, NoEvents, Log>);
+
+/// The log stays behind.
+#[derive(Serialize, Deserialize)]
+struct ConsoleState {
+    /// Each register and the value to write to it, in order.
+    writes: [(u8, u8); 7],
+}
+
+impl State for ConsoleState {
+    const KIND: &str = "serial";
+    const VERSION: u16 = 1;
+}
 
 impl Console {
     pub fn new(interrupt: EventFd, copy: Option<File>) -> Self {
@@ -41,6 +57,32 @@ impl Console {
             .chain(&log.line)
             .map(|&byte| char::from(byte))
             .collect()
+    }
+
+    pub fn save(&self) -> Result<Saved, StateError> {
+        const LINE_CONTROL: u8 = 3;
+        let now = self.0.state();
+        let writes = [
+            (1, now.interrupt_enable),
+            (LINE_CONTROL, SHOW_DIVISOR),
+            (0, now.baud_divisor_low),
+            (1, now.baud_divisor_high),
+            (LINE_CONTROL, now.line_control),
+            (4, now.modem_control),
+            (7, now.scratch),
+        ];
+        Saved::of(&ConsoleState { writes })
+    }
+
+    pub fn restore(&mut self, saved: &Saved) -> Result<(), StateError> {
+        for (register, value) in saved.open::<ConsoleState>()?.writes {
+            self.write(register, value);
+        }
+        // A driver in mid-write waits for the interrupt that follows a byte. The log drops this one.
+        if self.0.state().line_control & SHOW_DIVISOR == 0 {
+            self.write(0, b'\r');
+        }
+        Ok(())
     }
 
     pub fn saw_final_panic(&self) -> bool {

@@ -1,5 +1,7 @@
 use std::io;
 
+use crate::state::StateError;
+
 /// Why a VM could not be made, started or changed.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -7,6 +9,8 @@ pub enum Error {
     Config(String),
     #[error("cannot load the guest kernel: {0}")]
     Kernel(String),
+    #[error(transparent)]
+    State(#[from] StateError),
     #[error("cannot {action}: {cause}")]
     Os {
         action: &'static str,

@@ -1,12 +1,13 @@
 //! How a VM ends.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::sync::{Mutex, OnceLock};
-use std::{fmt, io, process};
+use std::sync::OnceLock;
+use std::{fmt, io};
 
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::thread::{event, lock};
+use crate::brake::Brake;
+use crate::thread::event;
 
 #[derive(Clone, Debug)]
 pub struct Exit {
@@ -47,16 +48,11 @@ impl fmt::Display for ExitReason {
     }
 }
 
-/// Brings a vCPU out of the guest.
-pub(crate) fn kick_signal() -> i32 {
-    libc::SIGRTMIN()
-}
-
 /// The end has two steps, so that what the guest sent last is passed on before
 /// anyone hears that it has gone.
 pub(crate) struct Ending {
     reason: OnceLock<ExitReason>,
-    vcpu_threads: Mutex<Vec<libc::pid_t>>,
+    pub brake: Brake,
     begun: EventFd,
     completed: EventFd,
     outcome: OnceLock<ExitReason>,
@@ -66,17 +62,11 @@ impl Ending {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
             reason: OnceLock::new(),
-            vcpu_threads: Mutex::default(),
+            brake: Brake::default(),
             begun: event()?,
             completed: event()?,
             outcome: OnceLock::new(),
         })
-    }
-
-    /// Has the calling thread kicked when the end begins.
-    pub fn enrol_vcpu(&self) {
-        // SAFETY: gettid has no preconditions.
-        lock(&self.vcpu_threads).push(unsafe { libc::gettid() });
     }
 
     /// Tells every thread to stop. The first reason counts.
@@ -84,10 +74,7 @@ impl Ending {
         if self.reason.set(reason).is_err() {
             return;
         }
-        for &thread in lock(&self.vcpu_threads).iter() {
-            // SAFETY: sends a signal within this process, to a thread that blocks it.
-            unsafe { libc::syscall(libc::SYS_tgkill, process::id(), thread, kick_signal()) };
-        }
+        self.brake.end();
         let _ = self.begun.write(1);
     }
 

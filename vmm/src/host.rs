@@ -109,7 +109,7 @@ fn executes_ring_0(kvm: &Kvm) -> Result<bool, Error> {
         .during("load the test guest")?;
     let vm = create_vm(kvm)?;
     // SAFETY: the vCPU runs only in this function, which holds the memory.
-    unsafe { memory::register(&memory, &vm) }?;
+    unsafe { memory::register(&memory, &vm, false) }?;
     let mut vcpu = vm.create_vcpu(0).during("create a vCPU")?;
     cpu::registers::enter_protected_mode(&vcpu, 0, CR4_OSFXSR)?;
     loop {

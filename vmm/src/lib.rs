@@ -7,6 +7,7 @@
 //! with an [`ExitReason`]; see docs/security.md.
 
 mod boot;
+mod brake;
 mod bus;
 mod config;
 mod console;
@@ -19,16 +20,23 @@ mod host;
 mod layout;
 mod machine;
 mod memory;
+mod pages;
 mod processor;
 pub mod seccomp;
+mod snapshot;
+mod state;
 mod thread;
 mod virtio;
 mod vm;
 
-pub use config::{Config, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Nic, Share, Vsock};
+pub use config::{Boot, Config, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Nic, Share, Vsock};
+pub use cpu::CpuModel;
 pub use error::Error;
 pub use exit::{Exit, ExitReason};
 pub use host::{HostError, check_host, check_kvm, open_kvm};
 pub use machine::Machine;
+pub use memory::Paging;
 pub use processor::Processor;
+pub use snapshot::{Export, Import, MAX_BATCH, Progress, Snapshot, SnapshotWriter};
+pub use state::StateError;
 pub use vm::Vm;

@@ -1,21 +1,23 @@
 //! Making a VM, and setting it going.
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::fs::File;
+use std::sync::{Arc, Mutex};
 
-use kvm_bindings::KVM_MAX_CPUID_ENTRIES;
+use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 
 use crate::bus::Bus;
 use crate::config::{Config, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Share, Vsock};
 use crate::console::Console;
-use crate::cpu::Vcpu;
+use crate::cpu::{Vcpu, features};
 use crate::error::{During, Error};
 use crate::exit::{Ending, ExitReason};
-use crate::memory::{self, Memory};
-use crate::seccomp::{self, Kind, Rule};
-use crate::thread::{Spawner, event};
+use crate::memory::{self, Memory, Paging};
+use crate::seccomp::Kind;
+use crate::state::Saved;
+use crate::thread::{Spawner, event, lock};
 use crate::virtio::{self, Transport, Worker};
-use crate::vm::Vm;
+use crate::vm::{Parts, Vm};
 use crate::{boot, host, layout};
 
 /// The network slots, vsock, rng and balloon. The share comes after them.
@@ -25,6 +27,9 @@ const FIXED_DEVICES: usize = NIC_SLOTS as usize + 3;
 pub struct Machine {
     vm: VmFd,
     memory: Memory,
+    paging: Paging,
+    page_map: Option<File>,
+    supported: Vec<kvm_cpuid_entry2>,
     vcpus: Vec<Vcpu>,
     console: Console,
     share: Option<Share>,
@@ -32,45 +37,55 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Creates the VM and loads its kernel. Starts no thread.
-    pub fn new(mut config: Config) -> Result<Self, Error> {
+    /// Creates the VM, and loads its kernel if it has one. Starts no thread.
+    pub fn new(config: Config) -> Result<Self, Error> {
         validate(&config)?;
-        let devices = FIXED_DEVICES + usize::from(config.share.is_some());
-        let line = boot::command_line(
-            config.memory,
-            devices,
-            config.debug_log.is_some(),
-            &config.command_line,
-        )?;
         let memory = memory::allocate(config.memory)?;
-        let entry = boot::load(
-            &memory,
-            &mut config.kernel,
-            &config.initramfs,
-            &line,
-            config.vcpus,
-        )?;
-
+        config.paging.apply(&memory)?;
         let kvm = host::adopt(config.kvm);
         let vm = host::create_vm(&kvm)?;
         // SAFETY: a vCPU runs only with a `Bus`, which holds the memory.
-        unsafe { memory::register(&memory, &vm) }?;
+        unsafe { memory::register(&memory, &vm, false) }?;
         // No PIT: the guest has kvm-clock and the TSC deadline timer.
         vm.create_irq_chip()
             .during("create the interrupt controllers")?;
         let cpuid = kvm
             .get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)
             .during("read KVM's CPUID")?;
-        let vcpus = (0..config.vcpus)
-            .map(|id| Vcpu::new(&vm, &cpuid, id, config.vcpus, entry))
-            .collect::<Result<_, _>>()?;
+        let supported = cpuid.as_slice().to_vec();
+        let vcpus = (0..config.vcpus).map(|id| Vcpu::new(&vm, id));
+        let mut vcpus = vcpus.collect::<Result<Vec<_>, _>>()?;
 
+        if let Some(mut boot) = config.boot {
+            let model = features::restrict(&supported, boot.cpu).map_err(|absent| {
+                Error::Config(format!(
+                    "this host's CPU is not {}: it lacks {absent}",
+                    boot.cpu
+                ))
+            })?;
+            let devices = FIXED_DEVICES + usize::from(config.share.is_some());
+            let verbose = config.debug_log.is_some();
+            let line = boot::command_line(config.memory, devices, verbose, &boot.command_line)?;
+            let entry = boot::load(
+                &memory,
+                &mut boot.kernel,
+                &boot.initramfs,
+                &line,
+                config.vcpus,
+            )?;
+            for vcpu in &mut vcpus {
+                vcpu.boot(&model, config.vcpus, entry)?;
+            }
+        }
         let interrupt = event().during("create the serial port")?;
         vm.register_irqfd(&interrupt, layout::SERIAL_IRQ)
             .during("wire the serial port")?;
         Ok(Self {
             vm,
             memory,
+            paging: config.paging,
+            page_map: config.page_map,
+            supported,
             vcpus,
             console: Console::new(interrupt, config.debug_log),
             share: config.share,
@@ -78,33 +93,21 @@ impl Machine {
         })
     }
 
-    /// Boots the guest. Each of the VM's threads is under its seccomp filter by
-    /// then. With a share, the process's umask becomes 0.
+    /// Boots the guest.
     pub fn start(self) -> Result<Vm, Error> {
-        self.launch(None)
+        self.start_paused().inspect(Vm::resume)
     }
 
-    /// As [`start`](Self::start), but also [confines](seccomp::confine) the
-    /// calling thread before the guest's first instruction.
-    pub fn start_confined(self, rules: &[Rule]) -> Result<Vm, Error> {
-        self.launch(Some(rules))
-    }
-
-    fn launch(self, caller: Option<&[Rule]>) -> Result<Vm, Error> {
+    /// Starts the VM's threads, each under its seccomp filter, but not the guest. The caller can
+    /// then fill a blank VM and [confine](crate::seccomp::confine) itself, before
+    /// [`Vm::resume`]. With a share, the process's umask becomes 0.
+    pub fn start_paused(self) -> Result<Vm, Error> {
         let ending = Arc::new(Ending::new().during("create the VM's events")?);
-        let gate = Arc::new(OnceLock::new());
-        let started = self.spawn_threads(&ending, &gate).and_then(|vm| {
-            caller.map_or(Ok(()), seccomp::confine)?;
-            Ok(vm)
-        });
-        if started.is_err() {
-            ending.begin(ExitReason::Stopped);
-        }
-        gate.get_or_init(|| ());
-        started
+        self.spawn_threads(&ending)
+            .inspect_err(|_| ending.begin(ExitReason::Stopped))
     }
 
-    fn spawn_threads(self, ending: &Arc<Ending>, gate: &Arc<OnceLock<()>>) -> Result<Vm, Error> {
+    fn spawn_threads(self, ending: &Arc<Ending>) -> Result<Vm, Error> {
         let new_worker = || Worker::new(&self.memory, ending).during("create a device thread");
         let mut devices = new_worker()?;
         let mut transports = Vec::new();
@@ -134,23 +137,36 @@ impl Machine {
             completion.complete();
         })?;
 
-        let bus = Arc::new(Bus {
-            memory: self.memory,
-            console: Mutex::new(self.console),
-            virtio: transports,
+        let identities = self.vcpus.iter().map(|vcpu| Saved::of(&vcpu.identity()));
+        let vm = Vm::new(Parts {
+            identities: Mutex::new(identities.collect::<Result<_, _>>()?),
+            bus: Bus {
+                memory: self.memory,
+                console: Mutex::new(self.console),
+                virtio: transports,
+            },
+            ending: ending.clone(),
+            kvm: self.vm,
+            vcpus: self.vcpus.into_iter().map(Mutex::new).collect(),
+            supported: self.supported,
+            paging: self.paging,
+            page_map: self.page_map,
+            mapped: Mutex::default(),
         });
-        // KVM drops its irqfds when the VM's descriptor closes, so each vCPU holds it.
-        let vm = Arc::new(self.vm);
+        vm.pause()?;
         let spawner = Spawner::new(Kind::Vcpu, ending)?;
-        for (id, vcpu) in self.vcpus.into_iter().enumerate() {
-            let (vm, bus, ending, gate) = (vm.clone(), bus.clone(), ending.clone(), gate.clone());
+        for id in 0..vm.0.vcpus.len() {
+            // KVM drops its irqfds when the VM's descriptor closes, so each vCPU holds it.
+            let vm = vm.0.clone();
             spawner.spawn(&format!("vcpu{id}"), move || {
-                gate.wait();
-                vcpu.run(&bus, &ending);
-                drop(vm);
+                let run = || {
+                    let outcome = lock(&vm.vcpus[id]).run(&vm.bus);
+                    outcome.unwrap_or_else(|reason| vm.ending.begin(reason));
+                };
+                while vm.ending.brake.turn(run) {}
             })?;
         }
-        Ok(Vm::new(bus, ending.clone()))
+        Ok(vm)
     }
 }
 

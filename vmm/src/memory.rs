@@ -3,9 +3,9 @@
 use std::io;
 use std::sync::Arc;
 
-use kvm_bindings::kvm_userspace_memory_region;
+use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
-use vm_memory::{GuestAddress, GuestMemory, GuestMemoryMmap, GuestMemoryRegion};
+use vm_memory::{GuestAddress, GuestMemory, GuestMemoryMmap, GuestMemoryRegion, VolatileSlice};
 
 use crate::error::{During, Error, os_result};
 use crate::layout::{ABOVE_HOLE, DEVICE_HOLE};
@@ -24,13 +24,7 @@ pub fn allocate(bytes: u64) -> Result<Memory, Error> {
     let memory = GuestMemoryMmap::from_ranges(&ranges)
         .map_err(io::Error::other)
         .during("map the guest's memory")?;
-    for region in memory.iter() {
-        // SAFETY: the range is our own mapping, and this advice keeps its contents.
-        os_result(unsafe {
-            libc::madvise(region.as_ptr().cast(), region.size(), libc::MADV_DONTDUMP)
-        })
-        .during("keep the guest's memory out of core dumps")?;
-    }
+    let memory = Arc::new(memory);
     // Booting touches only a few pages down there. A host without huge pages refuses the advice.
     if let Ok(start) = memory.get_host_address(GuestAddress(0)) {
         // SAFETY: as above.
@@ -42,19 +36,66 @@ pub fn allocate(bytes: u64) -> Result<Memory, Error> {
             )
         };
     }
-    Ok(Arc::new(memory))
+    Ok(memory)
 }
 
-/// Gives the memory to a VM.
+/// How the host backs the guest's memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Paging {
+    /// No huge pages, for a VM that touches a little here and there, as a clone does.
+    pub small_pages: bool,
+    /// Lets the host's KSM merge its pages with those of any process that allows the same.
+    pub mergeable: bool,
+}
+
+impl Paging {
+    pub(crate) fn apply(self, memory: &Memory) -> Result<(), Error> {
+        advise(memory, libc::MADV_DONTDUMP).during("keep the guest's memory out of core dumps")?;
+        if self.small_pages {
+            // A host without huge pages refuses the advice.
+            let _ = advise(memory, libc::MADV_NOHUGEPAGE);
+        }
+        if self.mergeable {
+            advise(memory, libc::MADV_MERGEABLE).during("offer the guest's memory to KSM")?;
+        }
+        Ok(())
+    }
+}
+
+/// For advice that keeps the contents.
+pub fn advise(memory: &Memory, advice: i32) -> io::Result<()> {
+    memory.iter().try_for_each(|region| {
+        // SAFETY: the range is our own mapping, to which no reference exists.
+        os_result(unsafe { libc::madvise(region.as_ptr().cast(), region.size(), advice) }).map(drop)
+    })
+}
+
+/// Frees the whole pages within a range. They then read as zeros, or as the snapshot has them.
+pub fn discard(range: &VolatileSlice) {
+    const PAGE_SIZE: usize = PAGE as usize;
+    let start = range.ptr_guard_mut().as_ptr();
+    let skipped = start.align_offset(PAGE_SIZE);
+    let length = range.len().saturating_sub(skipped) / PAGE_SIZE * PAGE_SIZE;
+    // SAFETY: the pages lie in guest memory, to which no reference exists.
+    unsafe {
+        libc::madvise(
+            start.wrapping_add(skipped).cast(),
+            length,
+            libc::MADV_DONTNEED,
+        )
+    };
+}
+
+/// Gives the memory to a VM, or changes whether KVM logs the writes to it.
 ///
 /// # Safety
 ///
 /// No vCPU of the VM may run once the memory has been dropped.
-pub unsafe fn register(memory: &Memory, vm: &VmFd) -> Result<(), Error> {
+pub unsafe fn register(memory: &Memory, vm: &VmFd, logged: bool) -> Result<(), Error> {
     for (slot, region) in (0..).zip(memory.iter()) {
         let region = kvm_userspace_memory_region {
             slot,
-            flags: 0,
+            flags: if logged { KVM_MEM_LOG_DIRTY_PAGES } else { 0 },
             guest_phys_addr: region.start_addr().0,
             memory_size: region.len(),
             userspace_addr: region.as_ptr() as u64,
@@ -67,4 +108,8 @@ pub unsafe fn register(memory: &Memory, vm: &VmFd) -> Result<(), Error> {
 
 pub fn size(memory: &Memory) -> u64 {
     memory.iter().map(|region| region.len()).sum()
+}
+
+pub fn pages(memory: &Memory) -> u64 {
+    size(memory) / PAGE
 }

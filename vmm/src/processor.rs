@@ -25,7 +25,7 @@ impl Processor {
     }
 }
 
-fn name(signature: [u32; 3]) -> String {
+pub(crate) fn name(signature: [u32; 3]) -> String {
     let bytes = signature.map(u32::to_le_bytes);
     let text = String::from_utf8_lossy(bytes.as_flattened());
     match text.trim_matches(['\0', ' ']) {

@@ -1,10 +1,11 @@
-//! Saved state. Each device has a plain struct with a version of its own, so a
-//! change to one device leaves the others' state readable.
+//! Saved state. Each part of a VM has a plain struct with a version of its own,
+//! so a change to one leaves the others' state readable.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// The encoding is positional: raise the version with any change to the struct.
+/// The encoding is positional: raise the version with any change to the struct, and go on
+/// reading the old one, which users have in their snapshots.
 pub trait State: Serialize + DeserializeOwned {
     const KIND: &str;
     const VERSION: u16;
@@ -14,10 +15,13 @@ pub trait State: Serialize + DeserializeOwned {
 pub struct Saved {
     pub kind: String,
     pub version: u16,
+    #[serde(with = "serde_bytes")]
     pub payload: Vec<u8>,
 }
 
+/// Why a VM's state cannot be saved, or restored here.
 #[derive(Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
 pub enum StateError {
     #[error("the saved state is for {found:?} version {version}, and cannot be read as {wanted}")]
     Mismatch {
@@ -27,8 +31,19 @@ pub enum StateError {
     },
     #[error("the state of {0} is damaged")]
     Damaged(&'static str),
-    #[error("the state cannot be saved or restored: {0}")]
-    Unavailable(&'static str),
+    #[error("{0}")]
+    Unavailable(String),
+    /// The host lacks what the guest has been using.
+    #[error("{0}")]
+    Unfit(String),
+    #[error("the file is not a snapshot of runxc")]
+    Foreign,
+    #[error("the snapshot has format version {found}, and this runxc reads up to {known}")]
+    Newer { found: u32, known: u32 },
+    #[error("the snapshot is cut short: it has {len} bytes of at least {needed}")]
+    CutShort { len: u64, needed: u64 },
+    #[error("the snapshot's {0} is corrupt")]
+    Corrupt(&'static str),
 }
 
 impl Saved {

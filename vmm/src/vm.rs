@@ -1,57 +1,108 @@
 //! The handle on a running VM.
 
+use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use kvm_bindings::kvm_cpuid_entry2;
+use kvm_ioctls::VmFd;
 
 use crate::bus::Bus;
 use crate::config::{NIC_SLOTS, Nic};
+use crate::cpu::Vcpu;
 use crate::error::Error;
 use crate::exit::{Ending, Exit, ExitReason};
+use crate::memory::Paging;
+use crate::state::Saved;
 use crate::thread::lock;
 use crate::virtio::{Net, Vsock};
 
 /// The VM runs until it ends or the process does, whether or not a handle is left.
 #[derive(Clone)]
-pub struct Vm {
-    bus: Arc<Bus>,
-    ending: Arc<Ending>,
+pub struct Vm(pub(crate) Arc<Parts>);
+
+pub(crate) struct Parts {
+    pub bus: Bus,
+    pub ending: Arc<Ending>,
+    pub kvm: VmFd,
+    /// Each is locked by its thread, unless the VM is paused.
+    pub vcpus: Vec<Mutex<Vcpu>>,
+    /// What each vCPU has told the guest of itself.
+    pub identities: Mutex<Vec<Saved>>,
+    /// What this host could tell it.
+    pub supported: Vec<kvm_cpuid_entry2>,
+    pub paging: Paging,
+    pub page_map: Option<File>,
+    /// The pages that a snapshot backs.
+    pub mapped: Mutex<Vec<Range<u64>>>,
 }
 
 impl Vm {
-    pub(crate) fn new(bus: Arc<Bus>, ending: Arc<Ending>) -> Self {
-        Self { bus, ending }
+    pub(crate) fn new(parts: Parts) -> Self {
+        Self(Arc::new(parts))
+    }
+
+    /// Returns once neither a vCPU nor a device touches the guest's memory. Its clock runs on.
+    pub fn pause(&self) -> Result<(), Error> {
+        self.0.ending.brake.apply();
+        let mut devices = self.0.bus.virtio.iter();
+        Ok(devices.try_for_each(|device| device.pause())?)
+    }
+
+    /// If a lock that was let go of cannot be taken again, the VM ends.
+    pub fn resume(&self) {
+        self.0.bus.virtio.iter().for_each(|device| device.resume());
+        self.0.ending.brake.release();
+    }
+
+    /// Keeps the vCPUs out of the guest for this long from now, and returns at once.
+    pub fn stall(&self, time: Duration) {
+        self.0.ending.brake.stall(time);
+    }
+
+    /// Gives up a paused guest's file locks on the host, for its successor to take.
+    pub fn let_go_of_locks(&self) {
+        self.0.bus.virtio.iter().for_each(|device| device.let_go());
+    }
+
+    /// Takes the locks of an imported guest. The calling thread must not be confined yet.
+    pub fn take_locks(&self) -> Result<(), Error> {
+        let mut devices = self.0.bus.virtio.iter();
+        Ok(devices.try_for_each(|device| device.take_up())?)
     }
 
     /// Waits for the end. By then every vsock connection is closed.
     pub fn wait(&self) -> Exit {
         Exit {
-            reason: self.ending.wait(),
+            reason: self.0.ending.wait(),
             kernel_log: self.kernel_log(),
         }
     }
 
     /// Readable from the moment that [`wait`](Self::wait) would return.
     pub fn exit_fd(&self) -> BorrowedFd<'_> {
-        self.ending.completed_fd()
+        self.0.ending.completed_fd()
     }
 
     /// Ends the VM, whatever the guest is doing.
     pub fn stop(&self) {
-        self.ending.begin(ExitReason::Stopped);
+        self.0.ending.begin(ExitReason::Stopped);
     }
 
     /// The last 64 KiB of the console. All but printable ASCII, tabs and
     /// newlines is escaped.
     pub fn kernel_log(&self) -> String {
-        lock(&self.bus.console).log()
+        lock(&self.0.bus.console).log()
     }
 
     /// Connects to a vsock port of the guest. If the guest refuses, the stream ends.
     pub fn connect(&self, port: u32) -> io::Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
-        let transport = &self.bus.virtio[usize::from(NIC_SLOTS)];
+        let transport = &self.0.bus.virtio[usize::from(NIC_SLOTS)];
         transport.with(|vsock: &mut Vsock| vsock.connect(ours, port))?;
         Ok(theirs)
     }
@@ -76,6 +127,6 @@ impl Vm {
                 "a VM has at most {NIC_SLOTS} network interfaces"
             )));
         }
-        self.bus.virtio[usize::from(slot)].with(change)
+        self.0.bus.virtio[usize::from(slot)].with(change)
     }
 }

@@ -92,6 +92,12 @@ impl Socket {
     }
 }
 
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
 /// Becomes readable when a link, address, route or neighbour changes.
 pub struct Changes(OwnedFd);
 

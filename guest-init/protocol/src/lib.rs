@@ -2,13 +2,15 @@
 //!
 //! The host opens every connection, to vsock port [`PORT`], and sends one
 //! [`Request`]. The guest sends one [`Reply`]. Any number of connections may be
-//! open at once, so no host process has to act for the others. Three requests
+//! open at once, so no host process has to act for the others. Some requests
 //! keep their connection after a reply of [`Reply::Done`]:
 //!
 //! | Request | The connection then carries |
 //! |---|---|
-//! | [`Request::Create`], [`Request::Exec`] | [`ToProcess`] and [`FromProcess`]; see [`Session`] |
+//! | [`Request::Create`], [`Request::Exec`], [`Request::Attach`] | [`ToProcess`] and [`FromProcess`]; see [`Session`] |
 //! | [`Request::RelayResolver`] | [`DnsMessage`] both ways |
+//! | [`Request::Dial`] | The bytes of a TCP connection |
+//! | [`Request::Suspend`] | Nothing; its end is the message |
 //!
 //! The guest is hostile. [`call`], [`receive`] and [`Session`] bound what they
 //! accept from it; how long to wait is the caller's choice (socket timeouts).
@@ -29,8 +31,9 @@ pub use request::*;
 pub use session::*;
 pub use stream::*;
 
-/// Sent in every frame. The encoding is positional, so raise this with any
-/// change to a message.
+/// Sent in every frame. A snapshot holds a guest-init, which later releases
+/// must talk to, and the encoding is positional: so change no message, and add
+/// variants only at the end.
 pub const VERSION: u16 = 1;
 
 /// The vsock port on which guest-init listens.

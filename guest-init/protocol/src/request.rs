@@ -40,6 +40,25 @@ pub enum Request {
     /// Kills every container, waits until their files are written back,
     /// replies, and resets the VM.
     Shutdown,
+    /// Holds the container's streams still while this connection lasts, so that
+    /// the VM can be copied, and with `freeze` its processes too. In the copy,
+    /// the container waits for `Attach`.
+    Suspend { id: String, freeze: bool },
+    /// Takes the place of the connection that created the container.
+    Attach { id: String, arrival: Arrival },
+    /// Joins this connection to a TCP port on the guest's loopback.
+    Dial { port: u16 },
+    /// Gathers free memory into blocks that the host can take back.
+    Compact,
+}
+
+/// What a copy of a VM must not share with its original.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Arrival {
+    /// Since the Unix epoch.
+    pub now: Duration,
+    pub seed: [u8; 32],
+    pub hostname: Option<String>,
 }
 
 impl Message for Request {
@@ -113,6 +132,10 @@ pub struct Stats {
     pub memory_current: u64,
     pub memory_peak: u64,
     pub memory_cache: u64,
+    pub memory_anonymous: u64,
+    pub memory_inactive_cache: u64,
+    pub page_faults: u64,
+    pub major_page_faults: u64,
     pub memory_limit: Option<u64>,
     pub oom_kills: u64,
     pub pids_current: u64,

@@ -36,6 +36,18 @@ pub const SHARE: &str = "/share";
 /// An empty directory, on which a root is put together.
 pub const NEXT_ROOT: &str = "/next";
 
+/// Each mount namespace that is first to enter a mount of the host gets a file system of its own for
+/// it. Entered here, it is one for all containers, which then share its sockets, locks and pages.
+pub fn attach_common_volumes(spec: &Container) -> Result<()> {
+    for mount in &spec.mounts {
+        if let MountSource::Share(path) = &mount.source {
+            open_source(CWD, &Path::new(SHARE).join(path), ResolveFlags::empty())
+                .with_context(|| mounts::failure(mount))?;
+        }
+    }
+    Ok(())
+}
+
 /// The caller must have a mount namespace of its own.
 pub fn enter(spec: &Container, shared: &SharedTmpfs, open_terminal: OpenTerminal) -> Result<()> {
     let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;

@@ -1,6 +1,8 @@
 //! The guest's end of a process: copies its streams, and sees it to its exit.
 
+pub mod errands;
 mod stream;
+mod suspension;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -12,6 +14,7 @@ use runxc_protocol::{Exit, FromProcess, MAX_CHUNK, Reply, ToProcess, decode, enc
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};
 
+use self::errands::Errands;
 use self::stream::Stream;
 use crate::cgroup::{self, Cgroup, Events};
 use crate::process::{self, Child, Streams};
@@ -24,13 +27,22 @@ pub struct Session<'a> {
     _terminal_slave: Option<OwnedFd>,
     /// The start of a message from the host.
     inbox: Vec<u8>,
+    duties: Option<Duties<'a>>,
     memory_events: Option<Events>,
     oom_kills: u64,
     exit: Option<Exit>,
 }
 
+/// Those of a container's first process.
+#[derive(Clone, Copy)]
+struct Duties<'a> {
+    cgroup: &'a Cgroup,
+    errands: &'a Errands,
+}
+
 #[derive(Clone, Copy)]
 enum Source {
+    Errands,
     Host,
     Child,
     Memory,
@@ -46,14 +58,16 @@ impl<'a> Session<'a> {
             streams: endpoints.map(|(n, end)| (n, Stream::new(end))).collect(),
             _terminal_slave: streams.terminal_slave,
             inbox: Vec::new(),
+            duties: None,
             memory_events: None,
             oom_kills: 0,
             exit: None,
         }
     }
 
-    /// Reports the OOM kills in `cgroup`.
-    pub fn watch_memory(&mut self, cgroup: &Cgroup) {
+    /// Reports the OOM kills in `cgroup`, and runs the container's errands.
+    pub fn stand_for(&mut self, cgroup: &'a Cgroup, errands: &'a Errands) {
+        self.duties = Some(Duties { cgroup, errands });
         self.memory_events = cgroup.memory_events().ok();
     }
 
@@ -93,6 +107,9 @@ impl<'a> Session<'a> {
     fn step(&mut self) -> Result<()> {
         for (source, events) in self.wait()? {
             match source {
+                Source::Errands if self.exit.is_some() => {}
+                // The other events may be those of a connection that this replaces.
+                Source::Errands => return self.duties.map_or(Ok(()), |d| self.run_errands(d)),
                 Source::Host => self.listen()?,
                 Source::Child => self.exit = Some(self.child.wait()?),
                 Source::Memory => self.report_oom_kills()?,
@@ -106,6 +123,8 @@ impl<'a> Session<'a> {
         let mut watched = vec![(Source::Host, self.connection.as_fd(), PollFlags::IN)];
         if self.exit.is_none() {
             watched.push((Source::Child, self.child.as_fd(), PollFlags::IN));
+            let errands = self.duties.map(|duties| duties.errands.as_fd());
+            watched.extend(errands.map(|fd| (Source::Errands, fd, PollFlags::IN)));
         }
         if let Some(events) = &self.memory_events {
             watched.push((Source::Memory, events.as_fd(), PollFlags::PRI));

@@ -78,6 +78,12 @@ impl Stream {
         }
     }
 
+    /// For a new host, which has been sent nothing and has sent nothing.
+    pub fn renew_window(&mut self) {
+        self.output.iter_mut().for_each(|o| o.credit = WINDOW);
+        self.input.iter_mut().for_each(|i| i.unreported = 0);
+    }
+
     pub fn resize(&self, size: WindowSize) {
         if let (Some(master), Kind::Terminal) = (&self.fd, self.kind) {
             let _ = process::resize(master, size);

@@ -120,6 +120,11 @@ impl Container {
         }
     }
 
+    /// Also once the stand-in has ended, for the parent that has yet to wait for it.
+    pub fn stand_in_pid(&self) -> i32 {
+        self.record.stand_in.map_or(0, |process| process.pid)
+    }
+
     pub fn rootfs(&self) -> &Path {
         &self.record.rootfs
     }
@@ -154,6 +159,11 @@ impl Container {
 
     pub(crate) fn vm(&self) -> Result<&Vm> {
         self.record.vm.as_ref().ok_or(Error::NotRunning)
+    }
+
+    pub fn network_namespace(&self) -> Result<std::fs::File> {
+        let namespace = self.stand_in()?.namespace("net");
+        namespace.context("cannot open the container's network namespace")
     }
 
     pub(crate) fn guest_name(&self) -> String {

@@ -29,6 +29,13 @@ pub enum Error {
     Refused { field: String, reason: String },
     #[error("{what}: {cause}")]
     Io { what: String, cause: io::Error },
+    /// A migration's last word was sent, and no answer came.
+    #[error(
+        "it is not known whether container {id} runs at the destination ({cause}), so it stays \
+         paused here. Run `runxc state` there. If it is running, run `runxc delete --force {id}` \
+         here. If not, run `runxc delete --force` there, and then `runxc resume {id}` here"
+    )]
+    Unsettled { id: String, cause: String },
     /// The failure of a hook, a helper process, the VM or the guest.
     #[error("{0}")]
     Failed(String),
@@ -65,6 +72,12 @@ impl Error {
             Self::Io { cause, .. } => cause.raw_os_error(),
             _ => None,
         }
+    }
+}
+
+impl From<runxc_vmm::Error> for Error {
+    fn from(error: runxc_vmm::Error) -> Self {
+        Self::flatten(error)
     }
 }
 

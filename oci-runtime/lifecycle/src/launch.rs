@@ -210,7 +210,7 @@ pub fn other_user_namespace(namespace: File) -> Result<Option<File>> {
 pub struct Launcher<'a> {
     pub helper: Helper,
     pub joined: &'a Joined,
-    pub monitor: Option<Monitor>,
+    pub monitor: Option<Monitor<'a>>,
     pub stand_in: StandIn<'a>,
 }
 
@@ -265,7 +265,7 @@ fn fork_monitor(helper: &Helper, monitor: Monitor) -> Result<()> {
     }
 }
 
-fn unshare(kinds: UnshareFlags) -> Result<()> {
+pub fn unshare(kinds: UnshareFlags) -> Result<()> {
     // SAFETY: only unsharing the descriptor table is unsafe, and these are namespaces.
     unsafe { unshare_unsafe(kinds) }.context("cannot make namespaces")
 }

@@ -5,10 +5,11 @@
 //! status. Each VM has a *monitor*, jailed with the files of its containers, which lives as long
 //! as any of their stand-ins. Containers in one network namespace share a VM.
 //!
-//! [`Runtime::create`], [`Runtime::delete`] and [`Container::exec`] fork, and fail in a process
-//! that has several threads.
+//! Whatever makes or removes a container, or a process in one, forks, and so fails in a process that
+//! has several threads.
 
 mod cgroup;
+mod clones;
 mod config;
 mod container;
 mod error;
@@ -18,6 +19,8 @@ mod hooks;
 mod install;
 mod kernels;
 mod launch;
+mod manifest;
+mod migration;
 mod monitor;
 mod network;
 mod pod;
@@ -30,6 +33,7 @@ mod sys;
 mod verbs;
 
 pub use cgroup::CgroupManager;
+pub use clones::{Instance, Nursery};
 pub use config::{ProcessSpec, User};
 pub use container::{Container, OCI_VERSION, Runtime, State, Status};
 pub use error::{Error, Result};
@@ -37,7 +41,10 @@ pub use features::features;
 pub use foreground::Foreground;
 pub use install::check_host;
 pub use kernels::{Kernel, Kernels};
+pub use migration::{Pass, Report, Strategy};
+pub use network::Bridge;
 pub use runxc_protocol::{Bytes, ProcessInfo, Stats};
 pub use runxc_vmm::Processor;
 pub use settings::{Settings, parse_size};
-pub use verbs::{Launch, read_resources};
+pub use stand_in::OOM_NOTICE;
+pub use verbs::{Launch, Options, read_resources};

@@ -18,7 +18,7 @@ const MIN_MEMORY_MIB: u64 = 8;
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     #[serde(deserialize_with = "version")]
-    version: (),
+    pub(crate) version: (),
     #[serde(deserialize_with = "memory")]
     pub(crate) memory: Option<u64>,
     #[serde(deserialize_with = "vcpus")]
@@ -28,7 +28,10 @@ pub struct Settings {
     #[serde(deserialize_with = "abom")]
     pub(crate) abom: Option<String>,
     #[serde(deserialize_with = "kernel")]
-    kernel: Option<String>,
+    pub(crate) kernel: Option<String>,
+    #[serde(deserialize_with = "cpu")]
+    pub(crate) cpu: Option<String>,
+    pub(crate) merge_pages_for: Option<String>,
     #[serde(deserialize_with = "folder")]
     pub(crate) kernel_folder: Option<PathBuf>,
     #[serde(deserialize_with = "annotations")]
@@ -133,6 +136,12 @@ fn mode<'de, D: Deserializer<'de>>(source: D) -> Result<Option<String>, D::Error
 
 fn abom<'de, D: Deserializer<'de>>(source: D) -> Result<Option<String>, D::Error> {
     checked(source, |word: String| one_of(&word, &ABOM_CHOICES))
+}
+
+fn cpu<'de, D: Deserializer<'de>>(source: D) -> Result<Option<String>, D::Error> {
+    checked(source, |word: String| {
+        one_of(&word, &runxc_vmm::CpuModel::NAMES)
+    })
 }
 
 fn kernel<'de, D: Deserializer<'de>>(source: D) -> Result<Option<String>, D::Error> {

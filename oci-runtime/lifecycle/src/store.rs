@@ -10,12 +10,14 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use runxc_protocol::Stdio;
 use serde::{Deserialize, Serialize};
 
 use crate::Status;
 use crate::cgroup::Cgroup;
 use crate::config::{self, Shape, Spec};
 use crate::error::{Context, Error, Result};
+use crate::network::identity::Addresses;
 use crate::sys::process::Process;
 
 /// Raise this when an older runxc would misread a record.
@@ -37,9 +39,16 @@ pub struct Record {
     pub creator: Process,
     pub stand_in: Option<Process>,
     pub cgroup: Cgroup,
-    /// The container's name in the guest, and its folder in the jail. Never reused.
+    /// The container's name in the guest, and its folder in the jail. Only its copies share it.
     pub guest_name: String,
     pub vm: Option<Vm>,
+    pub stdio: Stdio,
+    /// What `update` has changed, in the form of `linux.resources`.
+    pub updates: serde_json::Value,
+    /// It is paused because another host may be running it.
+    pub is_handed_over: bool,
+    /// The addresses that its network namespace loses with it.
+    pub departing: Addresses,
 }
 
 /// The same in the records of all of a VM's containers.
@@ -64,6 +73,10 @@ impl FileId {
 }
 
 impl Record {
+    pub fn was_created_by_this_process(&self) -> bool {
+        Process::current().is_ok_and(|current| current == self.creator)
+    }
+
     pub fn current_status(&self) -> Status {
         let witness = match self.status {
             Status::Creating => Some(self.creator),

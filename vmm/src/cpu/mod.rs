@@ -1,20 +1,24 @@
 //! A vCPU and the loop that runs it.
 
 mod cpuid;
+pub mod features;
 mod halt_exits;
 pub mod registers;
+mod saved;
 
 use std::io;
 use std::os::fd::AsRawFd;
 
-use kvm_bindings::{CpuId, KVM_INTERNAL_ERROR_EMULATION};
+use kvm_bindings::{CpuId, KVM_INTERNAL_ERROR_EMULATION, kvm_cpuid_entry2};
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 
 pub use self::cpuid::HYPERVISOR;
+pub use self::features::CpuModel;
 use self::halt_exits::HaltExits;
+use crate::brake::kick_signal;
 use crate::bus::Bus;
 use crate::error::{During, Error, os_result};
-use crate::exit::{Ending, ExitReason, kick_signal};
+use crate::exit::ExitReason;
 
 const KVM_SET_SIGNAL_MASK: libc::Ioctl = 0x4004_ae8b;
 const USER_END: u64 = 1 << 47;
@@ -23,42 +27,66 @@ const INVALID_OPCODE: u8 = 6;
 pub struct Vcpu {
     id: u8,
     fd: VcpuFd,
+    cpuid: Vec<kvm_cpuid_entry2>,
+    tsc_khz: u32,
     halt_exits: Option<HaltExits>,
+    /// Those before it was restored, which the guest has counted too.
+    earlier_halts: u32,
 }
 
 impl Vcpu {
-    /// vCPU 0 starts at `entry`. The others wait for it to wake them.
-    pub fn new(vm: &VmFd, supported: &CpuId, id: u8, count: u8, entry: u64) -> Result<Self, Error> {
+    /// It has yet to be booted or restored.
+    pub fn new(vm: &VmFd, id: u8) -> Result<Self, Error> {
         let fd = vm.create_vcpu(id.into()).during("create a vCPU")?;
-        let cpuid = CpuId::from_entries(&cpuid::for_vcpu(supported.as_slice(), id, count))
+        accept_kicks(&fd).during("set a vCPU's signal mask")?;
+        Ok(Self {
+            id,
+            cpuid: Vec::new(),
+            // KVM gives none where the counter is unsteady.
+            tsc_khz: fd.get_tsc_khz().unwrap_or(0),
+            halt_exits: HaltExits::open(&fd),
+            earlier_halts: 0,
+            fd,
+        })
+    }
+
+    /// vCPU 0 starts at `entry`. The others wait for it to wake them.
+    pub fn boot(&mut self, model: &[kvm_cpuid_entry2], count: u8, entry: u64) -> Result<(), Error> {
+        self.set_cpuid(cpuid::for_vcpu(model, self.id, count))?;
+        registers::set_msrs(&self.fd)?;
+        if self.id == 0 {
+            registers::enter_protected_mode(&self.fd, entry, 0)?;
+        }
+        Ok(())
+    }
+
+    fn set_cpuid(&mut self, entries: Vec<kvm_cpuid_entry2>) -> Result<(), Error> {
+        let cpuid = CpuId::from_entries(&entries)
             .map_err(io::Error::other)
             .during("list CPUID leaves")?;
-        fd.set_cpuid2(&cpuid).during("set a vCPU's CPUID")?;
-        registers::set_msrs(&fd)?;
-        if id == 0 {
-            registers::enter_protected_mode(&fd, entry, 0)?;
-        }
-        accept_kicks(&fd).during("set a vCPU's signal mask")?;
-        let halt_exits = HaltExits::open(&fd);
-        Ok(Self { id, fd, halt_exits })
+        self.cpuid = entries;
+        self.fd.set_cpuid2(&cpuid).during("set a vCPU's CPUID")
     }
 
-    /// Runs the guest until the VM ends.
-    pub fn run(mut self, bus: &Bus, ending: &Ending) {
-        ending.enrol_vcpu();
-        while !ending.has_begun() {
-            if let Err(reason) = self.step(bus) {
-                ending.begin(reason);
-            }
-        }
+    fn halts(&self) -> Option<u32> {
+        let since = self.halt_exits.as_ref()?.read()?;
+        Some(self.earlier_halts.wrapping_add(since))
     }
 
-    fn step(&mut self, bus: &Bus) -> Result<(), ExitReason> {
+    /// Runs the guest until a kick. KVM has then completed the last access to a device, so the
+    /// vCPU's state is whole.
+    pub fn run(&mut self, bus: &Bus) -> Result<(), ExitReason> {
+        while self.step(bus)? {}
+        Ok(())
+    }
+
+    fn step(&mut self, bus: &Bus) -> Result<bool, ExitReason> {
         let id = self.id;
         let failed = |what: String| Err(ExitReason::Failed(format!("vCPU {id}: {what}")));
         match self.fd.run() {
             Ok(VcpuExit::IoIn(halt_exits::PORT, data)) if data.len() == 4 => {
                 let count = self.halt_exits.as_ref().and_then(HaltExits::read);
+                let count = count.map(|since| self.earlier_halts.wrapping_add(since));
                 data.copy_from_slice(&count.unwrap_or(halt_exits::UNAVAILABLE).to_le_bytes());
             }
             Ok(VcpuExit::IoIn(port, data)) => bus.port_in(port, data),
@@ -73,10 +101,10 @@ impl Vcpu {
                 ));
             }
             Ok(exit) => return failed(format!("unexpected exit from KVM: {exit:?}")),
-            Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {}
+            Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => return Ok(false),
             Err(error) => return failed(format!("KVM cannot run it: {error}")),
         }
-        Ok(())
+        Ok(true)
     }
 
     fn internal_error(&mut self) -> Result<(), ExitReason> {
@@ -106,7 +134,7 @@ impl Vcpu {
 }
 
 /// The thread blocks the kick except while it is in the guest. So a kick is
-/// never delivered and never lost: it stays pending, and ends each KVM_RUN.
+/// never delivered and never lost: it stays pending, and ends KVM_RUN.
 fn accept_kicks(vcpu: &VcpuFd) -> io::Result<()> {
     let blocked: u64 = !(1 << (kick_signal() - 1));
     let mask = [8, blocked as u32, (blocked >> 32) as u32];

@@ -1,10 +1,9 @@
 //! The state in which firmware would leave a CPU.
 
-use std::io;
-
-use kvm_bindings::{Msrs, kvm_msr_entry, kvm_regs, kvm_segment};
+use kvm_bindings::{kvm_regs, kvm_segment};
 use kvm_ioctls::VcpuFd;
 
+use super::saved::one_msr;
 use crate::error::{During, Error};
 use crate::layout;
 
@@ -53,13 +52,7 @@ pub fn set_msrs(vcpu: &VcpuFd) -> Result<(), Error> {
         (MISC_ENABLE, FAST_STRINGS),
         (MTRR_DEFAULT_TYPE, ALL_WRITE_BACK),
     ] {
-        let entry = kvm_msr_entry {
-            index,
-            ..Default::default()
-        };
-        let mut msrs = Msrs::from_entries(&[entry])
-            .map_err(io::Error::other)
-            .during("list MSRs")?;
+        let mut msrs = one_msr(index, 0).during("list MSRs")?;
         // KVM reads none if it does not have this one.
         if vcpu.get_msrs(&mut msrs).during("read a vCPU's MSRs")? == 1 {
             msrs.as_mut_slice()[0].data |= bits;

@@ -7,6 +7,17 @@ use super::{Condition, Rule, allow, allow_if, allow_masked};
 const KVM_RUN: u64 = 0xae80;
 const KVM_GET_REGS: u64 = 0x8090_ae81;
 const KVM_GET_VCPU_EVENTS: u64 = 0x8040_ae9f;
+const KVM_GET_SREGS: u64 = 0x8138_ae83;
+const KVM_GET_MSRS: u64 = 0xc008_ae88;
+const KVM_GET_LAPIC: u64 = 0x8400_ae8e;
+const KVM_GET_MP_STATE: u64 = 0x8004_ae98;
+const KVM_GET_DEBUGREGS: u64 = 0x8080_aea1;
+const KVM_GET_XSAVE: u64 = 0x9000_aea4;
+const KVM_GET_XCRS: u64 = 0x8188_aea6;
+const KVM_GET_IRQCHIP: u64 = 0xc208_ae62;
+const KVM_GET_CLOCK: u64 = 0x8030_ae7c;
+const KVM_GET_DIRTY_LOG: u64 = 0x4010_ae42;
+const KVM_SET_USER_MEMORY_REGION: u64 = 0x4020_ae46;
 
 /// What any thread needs: memory that is never executable, locks, writing to
 /// and closing what it has, and ending.
@@ -45,12 +56,30 @@ pub const CONTROL: &[Rule] = &[
     allow_if(SYS_ioctl, 1, FIONBIO),
     allow_if(SYS_ioctl, 1, TUNSETVNETHDRSZ),
     allow_if(SYS_ioctl, 1, TUNSETOFFLOAD),
+    // Exports
+    allow(SYS_pread64),
+    allow_if(SYS_flock, 1, (LOCK_UN | LOCK_NB) as u64),
+    allow_if(SYS_ioctl, 1, KVM_GET_REGS),
+    allow_if(SYS_ioctl, 1, KVM_GET_VCPU_EVENTS),
+    allow_if(SYS_ioctl, 1, KVM_GET_SREGS),
+    allow_if(SYS_ioctl, 1, KVM_GET_MSRS),
+    allow_if(SYS_ioctl, 1, KVM_GET_LAPIC),
+    allow_if(SYS_ioctl, 1, KVM_GET_MP_STATE),
+    allow_if(SYS_ioctl, 1, KVM_GET_DEBUGREGS),
+    allow_if(SYS_ioctl, 1, KVM_GET_XSAVE),
+    allow_if(SYS_ioctl, 1, KVM_GET_XCRS),
+    allow_if(SYS_ioctl, 1, KVM_GET_IRQCHIP),
+    allow_if(SYS_ioctl, 1, KVM_GET_CLOCK),
+    allow_if(SYS_ioctl, 1, KVM_GET_DIRTY_LOG),
+    allow_if(SYS_ioctl, 1, KVM_SET_USER_MEMORY_REGION),
 ];
 
 const VCPU: &[Rule] = &[
     allow_if(SYS_ioctl, 1, KVM_RUN),
     allow_if(SYS_ioctl, 1, KVM_GET_REGS),
     allow_if(SYS_ioctl, 1, KVM_GET_VCPU_EVENTS),
+    // Taking a kick.
+    allow(SYS_rt_sigtimedwait),
     // The halt port.
     allow(SYS_pread64),
 ];

@@ -2,11 +2,10 @@
 //! that the guest has freed. The balloon itself is never inflated.
 
 use serde::{Deserialize, Serialize};
-use vm_memory::VolatileSlice;
 
-use super::state::{Saved, State, StateError};
 use super::{Device, Fault, Model, Queues};
-use crate::memory::PAGE;
+use crate::memory::discard;
+use crate::state::{Saved, State, StateError};
 
 const FREE_PAGE_REPORTING: u64 = 1 << 5;
 /// After the queues to inflate and deflate.
@@ -51,20 +50,4 @@ impl Device for Balloon {
     fn restore(&mut self, saved: &Saved) -> Result<(), StateError> {
         saved.open().map(|BalloonState| ())
     }
-}
-
-/// Frees the whole pages within a range. They read as zeros afterwards.
-fn discard(range: &VolatileSlice) {
-    const PAGE_SIZE: usize = PAGE as usize;
-    let start = range.ptr_guard_mut().as_ptr();
-    let skipped = start.align_offset(PAGE_SIZE);
-    let length = range.len().saturating_sub(skipped) / PAGE_SIZE * PAGE_SIZE;
-    // SAFETY: the pages lie in guest memory, to which no reference exists.
-    unsafe {
-        libc::madvise(
-            start.wrapping_add(skipped).cast(),
-            length,
-            libc::MADV_DONTNEED,
-        )
-    };
 }

@@ -2,7 +2,8 @@
 
 use std::any::Any;
 use std::sync::Mutex;
-use std::{io, mem};
+use std::time::{Duration, Instant};
+use std::{io, mem, thread};
 
 use serde::{Deserialize, Serialize};
 use virtio_queue::{Queue, QueueState, QueueT};
@@ -10,10 +11,11 @@ use vmm_sys_util::epoll::EventSet;
 use vmm_sys_util::eventfd::EventFd;
 
 use super::queue::{QUEUE_SIZE, Queues, Ring};
-use super::state::{Saved, State, StateError};
 use super::{Device, Fault};
 use crate::exit::ExitReason;
-use crate::memory::Memory;
+use crate::memory::{self, Memory};
+use crate::pages::PageSet;
+use crate::state::{Saved, State, StateError};
 use crate::thread::{event, lock};
 
 pub const MAGIC: u64 = 0x00;
@@ -44,6 +46,9 @@ const INDIRECT_DESCRIPTORS: u64 = 1 << 28;
 pub const EVENT_INDEX: u64 = 1 << 29;
 pub const VERSION_1: u64 = 1 << 32;
 
+/// How long a pause waits for the disk.
+const DRAIN_LIMIT: Duration = Duration::from_secs(60);
+
 /// A device with its registers.
 pub struct Transport {
     memory: Memory,
@@ -61,6 +66,11 @@ struct Inner {
     /// The driver has reset the device. That is left to the device's own thread,
     /// whose system calls a vCPU may not make.
     reset_due: bool,
+    /// The same holds for [`Device::take_up`].
+    take_up_due: bool,
+    paused: bool,
+    /// The pages that the device has written, while anyone wants to know. KVM sees only the guest's writes.
+    written: Option<PageSet>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -104,6 +114,9 @@ impl Transport {
                 device,
                 rings: Vec::new(),
                 reset_due: false,
+                take_up_due: false,
+                paused: false,
+                written: None,
             }),
         })
     }
@@ -177,11 +190,14 @@ impl Transport {
     pub fn process(&self) -> Result<(), ExitReason> {
         let inner = &mut *lock(&self.inner);
         inner.finish_reset();
-        if inner.rings.is_empty() {
+        if inner.rings.is_empty() || inner.paused {
             return Ok(());
         }
+        let taken = inner.take_up();
+        taken.map_err(|error| ExitReason::Failed(error.to_string()))?;
         let features = inner.registers.features;
         let mut queues = Queues::new(&self.memory, &mut inner.rings, &self.interrupt, features);
+        queues.note_writes_in(inner.written.as_mut());
         let outcome = inner
             .device
             .process(&mut queues)
@@ -197,8 +213,56 @@ impl Transport {
     }
 }
 
-#[cfg_attr(not(test), allow(dead_code, reason = "nothing saves a whole VM yet"))]
 impl Transport {
+    /// The vCPUs must be stopped, or the device may never come to rest.
+    pub fn pause(&self) -> Result<(), StateError> {
+        let start = Instant::now();
+        while start.elapsed() < DRAIN_LIMIT {
+            let mut inner = lock(&self.inner);
+            if !inner.reset_due && !inner.device.is_busy() {
+                inner.paused = true;
+                return Ok(());
+            }
+            drop(inner);
+            thread::park_timeout(Duration::from_millis(1));
+        }
+        let name = lock(&self.inner).device.model().name;
+        Err(StateError::Unavailable(format!(
+            "{name} does not finish its requests"
+        )))
+    }
+
+    pub fn resume(&self) {
+        let mut inner = lock(&self.inner);
+        inner.paused = false;
+        if !inner.rings.is_empty() {
+            self.kick();
+        }
+    }
+
+    pub fn let_go(&self) {
+        let mut inner = lock(&self.inner);
+        inner.device.let_go();
+        inner.take_up_due = true;
+    }
+
+    pub fn take_up(&self) -> Result<(), StateError> {
+        lock(&self.inner).take_up()
+    }
+
+    /// Begins or ends noting the device's writes.
+    pub fn track(&self, on: bool) {
+        lock(&self.inner).written = on.then(|| PageSet::new(memory::pages(&self.memory)));
+    }
+
+    /// Moves the pages noted so far to `all`. While a write is still to come, they stay.
+    pub fn collect_writes(&self, all: &mut PageSet) {
+        let inner = &mut *lock(&self.inner);
+        if let Some(written) = inner.written.as_mut().filter(|_| !inner.device.is_busy()) {
+            all.absorb(written);
+        }
+    }
+
     /// The vCPUs must be stopped.
     pub fn save(&self) -> Result<Saved, StateError> {
         let mut inner = lock(&self.inner);
@@ -228,9 +292,12 @@ impl Transport {
             .map_err(|_| damaged())?;
         inner.device.restore(&state.device)?;
         (inner.registers, inner.rings, inner.reset_due) = (state.registers, rings, false);
+        inner.take_up_due = true;
         // Either may have been on its way when the state was saved.
-        self.kick();
-        let _ = self.interrupt.write(1);
+        if !inner.rings.is_empty() {
+            self.kick();
+            let _ = self.interrupt.write(1);
+        }
         Ok(())
     }
 }
@@ -275,6 +342,13 @@ impl Inner {
             self.rings = self.registers.rings(memory, &[])?;
         }
         Ok(())
+    }
+
+    fn take_up(&mut self) -> Result<(), StateError> {
+        match mem::take(&mut self.take_up_due) {
+            true => self.device.take_up(),
+            false => Ok(()),
+        }
     }
 
     fn finish_reset(&mut self) {

@@ -10,7 +10,6 @@ mod mmio;
 mod net;
 mod queue;
 mod rng;
-mod state;
 #[cfg(test)]
 mod tests;
 mod vsock;
@@ -26,10 +25,10 @@ pub use self::mmio::{INTERRUPT_ACK, QUEUE_NOTIFY, Transport};
 pub use self::net::Net;
 use self::queue::Queues;
 pub use self::rng::Rng;
-use self::state::{Saved, StateError};
 pub use self::vsock::Vsock;
 use self::worker::Watcher;
 pub use self::worker::Worker;
+use crate::state::{Saved, StateError};
 
 /// What stays the same for all devices of a type.
 pub struct Model {
@@ -67,6 +66,19 @@ pub trait Device: Any + Send {
 
     /// Does what can be done without waiting, on every queue.
     fn process(&mut self, queues: &mut Queues) -> Result<(), Fault>;
+
+    /// Whether another thread may yet write to a buffer that the device has taken.
+    fn is_busy(&self) -> bool {
+        false
+    }
+
+    /// Gives up what only one copy of the guest can hold.
+    fn let_go(&mut self) {}
+
+    /// Takes that again, or for the first time since [`restore`](Self::restore).
+    fn take_up(&mut self) -> Result<(), StateError> {
+        Ok(())
+    }
 
     fn save(&self) -> Result<Saved, StateError>;
 

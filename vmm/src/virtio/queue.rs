@@ -9,6 +9,7 @@ use vmm_sys_util::eventfd::EventFd;
 use super::Fault;
 use super::buffers::Buffers;
 use crate::memory::Memory;
+use crate::pages::PageSet;
 
 pub const QUEUE_SIZE: u16 = 512;
 
@@ -83,6 +84,7 @@ pub struct Queues<'a> {
     interrupt: &'a EventFd,
     features: u64,
     unfinished: bool,
+    written: Option<&'a mut PageSet>,
 }
 
 impl<'a> Queues<'a> {
@@ -101,6 +103,17 @@ impl<'a> Queues<'a> {
             interrupt,
             features,
             unfinished: false,
+            written: None,
+        }
+    }
+
+    /// Has each page that this pass may write added to `written`.
+    pub fn note_writes_in(&mut self, written: Option<&'a mut PageSet>) {
+        self.written = written;
+        if let Some(written) = &mut self.written {
+            for Ring { queue, .. } in self.rings.iter().flatten() {
+                written.insert_buffer(queue.used_ring(), 6 + 8 * u64::from(queue.size()));
+            }
         }
     }
 
@@ -157,7 +170,7 @@ impl<'a> Queues<'a> {
         Ok(chain)
     }
 
-    pub fn check(&self, descriptors: DescriptorChain<Memory>) -> Result<Chain<'a>, Fault> {
+    pub fn check(&mut self, descriptors: DescriptorChain<Memory>) -> Result<Chain<'a>, Fault> {
         let mut chain = Chain {
             head: descriptors.head_index(),
             readable: Buffers::default(),
@@ -168,6 +181,9 @@ impl<'a> Queues<'a> {
                 .memory
                 .get_slice(descriptor.addr(), descriptor.len() as usize)
                 .map_err(|_| Fault::Address)?;
+            if let Some(written) = self.written.as_mut().filter(|_| descriptor.is_write_only()) {
+                written.insert_buffer(descriptor.addr().0, descriptor.len().into());
+            }
             match descriptor.is_write_only() {
                 true => chain.writable.append(slice),
                 false if chain.writable.len() == 0 => chain.readable.append(slice),

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::state::{Saved, State, StateError};
 use super::{Device, Fault, Model, Queues};
+use crate::state::{Saved, State, StateError};
 
 /// getrandom(2) gives this much without interruption. The driver asks again.
 const MAX_REPLY: usize = 256;

@@ -259,3 +259,22 @@ fn fuzz_saved_state() {
         assert_eq!(driver.transport.save().unwrap(), good);
     });
 }
+
+#[test]
+fn a_paused_device_rests_and_its_writes_are_noted() {
+    let mut driver = entropy();
+    driver.transport.track(true);
+    driver.transport.pause().unwrap();
+    driver.offer_raw(0, &[(101 * 4096 - 1, 2, WRITE)]);
+    driver.settle().unwrap();
+    assert_eq!(driver.take(0), None);
+
+    driver.transport.resume();
+    driver.settle().unwrap();
+    assert_eq!(driver.take(0).unwrap().len(), 2);
+    let mut written = crate::pages::PageSet::new(MEMORY / 4096);
+    driver.transport.collect_writes(&mut written);
+    let used_ring = rings(0)[2] / 4096;
+    let pages: Vec<_> = std::iter::from_fn(|| written.pop(0)).collect();
+    assert_eq!(pages, [used_ring, used_ring + 1, 100, 101]);
+}

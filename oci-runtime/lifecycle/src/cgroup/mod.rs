@@ -74,7 +74,7 @@ impl Cgroup {
         Ok(cgroup)
     }
 
-    /// Makes the cgroup, with `pid` in it.
+    /// Makes the cgroup, with `pid` in it, or for 0 the calling process.
     pub fn create(&mut self, pid: i32, limits: &HostLimits) -> Result<()> {
         if let Some(scope) = &self.scope {
             let path = scope.start(pid, &limits.unit_properties(is_v2()))?;
@@ -113,6 +113,7 @@ impl Cgroup {
         if self.folders.is_empty() {
             return Ok(());
         }
+        let mut refused = Vec::new();
         for setting in limits.settings(is_v2())? {
             let controller = setting.file.split('.').next().unwrap_or_default();
             let folder = self.folders.get(if is_v2() { UNIFIED } else { controller });
@@ -120,7 +121,8 @@ impl Cgroup {
                 .map(|folder| folder.join(&setting.file))
                 .filter(|file| file.exists())
             {
-                Some(file) => write(&file, &setting.value)?,
+                Some(file) if write(&file, &setting.value).is_ok() => {}
+                Some(file) => refused.push((file, setting.value)),
                 None if setting.optional => {}
                 None => {
                     let reason = "the container's cgroup on this host has no such control";
@@ -131,7 +133,23 @@ impl Cgroup {
                 }
             }
         }
-        Ok(())
+        // Some limits must follow another when they rise, and precede it when they fall.
+        refused
+            .iter()
+            .try_for_each(|(file, value)| write(file, value))
+    }
+
+    /// In bytes; 0 where there is no cgroup.
+    pub fn anonymous_memory(&self) -> u64 {
+        let folder = self.folder("memory");
+        let counters =
+            folder.and_then(|folder| fs::read_to_string(folder.join("memory.stat")).ok());
+        let key = if is_v2() { "anon " } else { "rss " };
+        let value = |text: String| {
+            text.lines()
+                .find_map(|line| line.strip_prefix(key)?.parse().ok())
+        };
+        counters.and_then(value).unwrap_or(0)
     }
 
     /// Does nothing where there is no freezer.

@@ -3,7 +3,7 @@
 use oci_spec::runtime::{LinuxBlockIo, LinuxResources};
 use runxc_protocol::Limit;
 
-use crate::config::{Limits, VmSize, items};
+use crate::config::{Limits, items};
 use crate::error::{Error, Result};
 
 /// The host's threads are the monitor's and the stand-ins', which the guest cannot add to. The
@@ -14,7 +14,8 @@ const HOST_TASKS: u64 = 1024;
 pub struct HostLimits<'a> {
     pub resources: &'a LinuxResources,
     pub limits: &'a Limits,
-    pub vm: VmSize,
+    /// In bytes. The guest enforces its limit itself. The host's stops a guest that does not.
+    pub memory: Option<u64>,
 }
 
 #[derive(Debug)]
@@ -47,11 +48,6 @@ impl Settings {
 }
 
 impl HostLimits<'_> {
-    /// The guest enforces the limit itself. The host's stops a guest that does not.
-    fn memory(&self) -> Option<u64> {
-        self.limits.memory_bytes().map(|_| self.vm.host_memory())
-    }
-
     fn tasks(&self) -> Option<Limit> {
         self.limits.pids.map(|limit| match limit {
             Limit::At(count) => Limit::At(count.max(HOST_TASKS)),
@@ -119,7 +115,7 @@ impl HostLimits<'_> {
             cpu_weight,
             ..
         } = *self.limits;
-        all.set("memory.max", self.memory());
+        all.set("memory.max", self.memory);
         all.try_set(
             "memory.swap.max",
             self.swap()?.map(|limit| text(limit, "max")),
@@ -152,10 +148,10 @@ impl HostLimits<'_> {
                 "this host has cgroup v1",
             ));
         }
-        all.set("memory.limit_in_bytes", self.memory());
+        all.set("memory.limit_in_bytes", self.memory);
         let both = self
             .swap()?
-            .zip(self.memory())
+            .zip(self.memory)
             .map(|(swap, memory)| match swap {
                 Limit::At(swap) => swap.saturating_add(memory).to_string(),
                 Limit::Unlimited => "-1".to_owned(),
@@ -193,7 +189,7 @@ impl HostLimits<'_> {
             Limit::Unlimited => u64::MAX,
         });
         let properties = [
-            (if v2 { "MemoryMax" } else { "MemoryLimit" }, self.memory()),
+            (if v2 { "MemoryMax" } else { "MemoryLimit" }, self.memory),
             (
                 "MemorySwapMax",
                 self.swap().ok().flatten().filter(|_| v2).map(number),
@@ -269,11 +265,11 @@ mod tests {
         }));
         let resources = &resources.unwrap();
         let limits = &Limits::parse(resources).unwrap();
-        let vm = VmSize::for_limits(limits, &crate::Settings::default());
+        let vm = crate::config::VmSize::for_limits(limits, &crate::Settings::default());
         let host = HostLimits {
             resources,
             limits,
-            vm,
+            memory: Some(vm.host_memory()),
         };
         let lines = |v2| {
             let settings = host.settings(v2).unwrap().into_iter();

@@ -1,20 +1,29 @@
-//! The `io.runxc.*` annotations. An image can set them, so each is one of a few words, or a name.
+//! The `io.runxc.*` annotations. An image can set them, so each is one of a few words, a name or a size.
 
 use std::collections::BTreeMap;
 
+use runxc_vmm::CpuModel;
 use serde::{Deserialize, Serialize};
 
-use crate::Settings;
+use super::VmSize;
 use crate::error::{Error, Result};
+use crate::{Settings, parse_size};
 
+const KSM_SWITCH: &str = "/sys/kernel/mm/ksm/run";
 const PREFIX: &str = "io.runxc.";
 const ABOM: &str = "io.runxc.abom";
+const CPU: &str = "io.runxc.cpu";
 const KERNEL: &str = "io.runxc.kernel";
+const MAX_CPUS: &str = "io.runxc.max-cpus";
+const MAX_MEMORY: &str = "io.runxc.max-memory";
+const MERGE: &str = "io.runxc.merge-pages";
 const MODE: &str = "io.runxc.mode";
 const SECCOMP: &str = "io.runxc.seccomp";
 
 /// Every annotation that runxc accepts under its prefix.
-pub const ANNOTATIONS: [&str; 4] = [ABOM, KERNEL, MODE, SECCOMP];
+pub const ANNOTATIONS: [&str; 8] = [
+    ABOM, CPU, KERNEL, MAX_CPUS, MAX_MEMORY, MERGE, MODE, SECCOMP,
+];
 pub const MODES: [&str; 2] = ["ring0", "ring3"];
 pub const ABOM_CHOICES: [&str; 3] = ["on", "off", "eager"];
 
@@ -24,9 +33,14 @@ pub struct Boot {
     pub kernel: String,
     mode: String,
     abom: String,
+    cpu: String,
 }
 
 impl Boot {
+    pub fn cpu(&self) -> CpuModel {
+        self.cpu.parse().unwrap_or_default()
+    }
+
     pub fn command_line(&self) -> String {
         format!("xlibos.mode={} xlibos.abom={}", self.mode, self.abom)
     }
@@ -39,6 +53,10 @@ pub struct Annotations {
     mode: Option<String>,
     abom: Option<String>,
     seccomp: Option<String>,
+    cpu: Option<String>,
+    max_cpus: Option<String>,
+    max_memory: Option<String>,
+    tenant: Option<String>,
 }
 
 impl Annotations {
@@ -50,6 +68,16 @@ impl Annotations {
                 MODE => (&mut parsed.mode, one_of(value, &MODES)),
                 ABOM => (&mut parsed.abom, one_of(value, &ABOM_CHOICES)),
                 SECCOMP => (&mut parsed.seccomp, one_of(value, &["auto", "on"])),
+                CPU => (&mut parsed.cpu, one_of(value, &CpuModel::NAMES)),
+                MAX_CPUS => (
+                    &mut parsed.max_cpus,
+                    such_as(value, value.parse::<u8>().is_ok(), "4"),
+                ),
+                MAX_MEMORY => (
+                    &mut parsed.max_memory,
+                    such_as(value, parse_size(value).is_some(), "2g"),
+                ),
+                MERGE => (&mut parsed.tenant, Ok(value.clone())),
                 KERNEL => (
                     &mut parsed.kernel,
                     check_kernel_name(value).map(|()| value.clone()),
@@ -82,7 +110,47 @@ impl Annotations {
             kernel: or(&self.kernel, settings.kernel()),
             mode: or(&self.mode, settings.mode.as_deref().unwrap_or("ring0")),
             abom: or(&self.abom, settings.abom.as_deref().unwrap_or("on")),
+            cpu: or(&self.cpu, settings.cpu.as_deref().unwrap_or("host")),
         }
+    }
+
+    /// What a VM of this size may grow to, if it is to grow at all.
+    pub fn ceiling(&self, size: VmSize) -> Result<Option<VmSize>> {
+        let vcpus = self.max_cpus.as_deref().and_then(|text| text.parse().ok());
+        let memory = self.max_memory.as_deref().and_then(parse_size);
+        if vcpus.is_none() && memory.is_none() {
+            return Ok(None);
+        }
+        let most = VmSize::at_most(
+            vcpus.unwrap_or(size.vcpus.into()),
+            memory.unwrap_or(size.capacity),
+        );
+        let below = |key| {
+            Err(Error::invalid(
+                format!("annotation {key}"),
+                "it is below what the container starts with",
+            ))
+        };
+        match (most.vcpus < size.vcpus, most.capacity < size.capacity) {
+            (true, _) => below(MAX_CPUS),
+            (_, true) => below(MAX_MEMORY),
+            _ => Ok(Some(most)),
+        }
+    }
+
+    /// A host has one pool of merged pages, so only one tenant may use it.
+    pub fn wants_merging(&self, settings: &Settings) -> Result<bool> {
+        if self.tenant.is_none() {
+            return Ok(false);
+        }
+        if self.tenant != settings.merge_pages_for {
+            let problem = "it does not name the tenant of this host's merge_pages_for";
+            return Err(Error::invalid(format!("annotation {MERGE}"), problem));
+        }
+        if !std::fs::read(KSM_SWITCH).is_ok_and(|state| state.starts_with(b"1")) {
+            log::warn!("no page is merged until {KSM_SWITCH} is 1");
+        }
+        Ok(true)
     }
 
     /// For a container that joins one.
@@ -91,12 +159,13 @@ impl Annotations {
             (KERNEL, &self.kernel, &vm.kernel),
             (MODE, &self.mode, &vm.mode),
             (ABOM, &self.abom, &vm.abom),
+            (CPU, &self.cpu, &vm.cpu),
         ];
         for (key, wanted, actual) in pairs {
             if let Some(wanted) = wanted.as_ref().filter(|wanted| *wanted != actual) {
                 return Err(Error::refused(
                     format!("annotation {key}={wanted}"),
-                    format!("the container joins a VM that was started with {actual}"),
+                    format!("the container's VM was started with {actual}"),
                 ));
             }
         }
@@ -106,6 +175,13 @@ impl Annotations {
     /// In ring 0 a filter is no boundary, and slows every call.
     pub fn wants_seccomp(&self, vm: &Boot) -> bool {
         vm.mode == "ring3" || self.seccomp.as_deref() == Some("on")
+    }
+}
+
+fn such_as(value: &str, is_good: bool, example: &str) -> Result<String, String> {
+    match is_good {
+        true => Ok(value.to_owned()),
+        false => Err(format!("{value:?} is not a value such as {example}")),
     }
 }
 

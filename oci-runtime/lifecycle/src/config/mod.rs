@@ -9,6 +9,7 @@ mod plan;
 mod process;
 mod resources;
 mod rights;
+mod shape;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -23,10 +24,11 @@ pub use annotations::{ABOM_CHOICES, ANNOTATIONS, Boot, MODES, check_kernel_name,
 pub use capabilities::CAPABILITIES;
 pub use mounts::{HostMount, MOUNT_OPTIONS, is_host_interface};
 pub use namespaces::{Namespaces, UserNamespace};
-pub use plan::{Plan, Shape};
+pub use plan::Plan;
 pub use process::{ProcessSpec, User};
 pub use resources::{Limits, MAX_VCPUS, VmSize};
 pub use rights::Rights;
+pub use shape::Shape;
 
 use crate::error::{Context, Error, Result};
 

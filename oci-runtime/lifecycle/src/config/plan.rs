@@ -5,13 +5,11 @@ use std::path::{Path, PathBuf};
 
 use oci_spec::runtime::{Hooks, Linux, LinuxPersonalityDomain, LinuxResources, LinuxSeccomp};
 use runxc_protocol as protocol;
-use serde::{Deserialize, Serialize};
+use rustix::thread::CapabilitySet;
 
 use super::annotations::Annotations;
 use super::mounts::Mounts;
-use super::{
-    Boot, HostMount, Limits, Namespaces, ProcessSpec, Rights, Spec, VmSize, devices, items,
-};
+use super::{HostMount, Limits, Namespaces, ProcessSpec, Shape, Spec, devices, items};
 use crate::Settings;
 use crate::error::{Context, Error, Result};
 
@@ -24,6 +22,8 @@ pub struct Plan {
     pub cgroups_path: Option<PathBuf>,
     pub resources: LinuxResources,
     pub limits: Limits,
+    /// Those of the Kubernetes pod that it starts.
+    pub pod: Option<Limits>,
     pub options: Annotations,
     pub annotations: BTreeMap<String, String>,
     pub hooks: Hooks,
@@ -33,22 +33,43 @@ pub struct Plan {
     pub guest: protocol::Container,
 }
 
-/// What is fixed when a VM starts.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Shape {
-    pub size: VmSize,
-    pub boot: Boot,
-    pub rights: Rights,
-}
-
 impl Plan {
-    /// The VM that this container would start.
-    pub fn shape(&self, settings: &Settings) -> Shape {
-        Shape {
-            size: VmSize::for_limits(&self.limits, settings),
-            boot: self.options.boot(settings),
-            rights: Rights::of(&self.guest.process),
-        }
+    /// Each volume's place in the container, and its source.
+    pub fn volumes(&self) -> impl Iterator<Item = (&str, &Path)> {
+        let all = self.mounts.iter().zip(&self.guest.mounts);
+        all.filter_map(|(step, mount)| match step {
+            HostMount::Volume { source, .. } => Some((&*mount.destination, &**source)),
+            _ => None,
+        })
+    }
+
+    /// The container under its name in a VM, with namespaces of its own and no descriptors.
+    pub fn for_guest(&self, name: &str, vm: &Shape) -> Result<protocol::Container> {
+        let profile = self
+            .seccomp
+            .as_ref()
+            .filter(|_| self.options.wants_seccomp(&vm.boot));
+        let seccomp = profile.map(crate::seccomp::compile).transpose();
+        Ok(protocol::Container {
+            id: name.to_owned(),
+            root: name.to_owned(),
+            seccomp: seccomp.map_err(Error::flatten)?,
+            resources: vm.guest_limits(&self.limits),
+            ..self.guest.clone()
+        })
+    }
+
+    /// Makes it the plan of a Kubernetes pod's first container.
+    pub fn size_for_pod(&mut self) -> Result<()> {
+        self.pod = Some(Limits::of_pod(&self.annotations)?);
+        Ok(())
+    }
+
+    /// Whether it may send from addresses that are not its own.
+    pub fn may_spoof(&self) -> bool {
+        let raw = CapabilitySet::NET_RAW | CapabilitySet::NET_ADMIN;
+        // A pod's first container sends nothing, so the others decide.
+        self.pod.is_none() && self.guest.process.capabilities.bounding & raw.bits() != 0
     }
 
     pub fn new(spec: Spec, bundle: &Path, settings: &Settings) -> Result<Self> {
@@ -93,7 +114,6 @@ impl Plan {
             hostname: spec.hostname.filter(|name| !name.is_empty()),
             domainname: spec.domainname.filter(|name| !name.is_empty()),
             sysctls,
-            resources: limits.for_guest(),
             personality: linux.personality().as_ref().map(|personality| {
                 match personality.domain() {
                     LinuxPersonalityDomain::PerLinux => 0,
@@ -113,6 +133,7 @@ impl Plan {
                 .filter(|path| !path.as_os_str().is_empty()),
             resources,
             limits,
+            pod: None,
             options,
             annotations,
             hooks,

@@ -1,5 +1,7 @@
 //! `linux.resources`: the size of the VM, and the limits inside it.
 
+use std::collections::BTreeMap;
+
 use oci_spec::runtime::LinuxResources;
 use runxc_protocol::{Limit, Resources};
 use serde::{Deserialize, Serialize};
@@ -56,6 +58,25 @@ impl Limits {
             limits.set_unified(file, value.trim())?;
         }
         Ok(limits)
+    }
+
+    /// containerd gives a pod's first container the sums of its containers' limits.
+    pub fn of_pod(annotations: &BTreeMap<String, String>) -> Result<Self> {
+        let number = |name: &str| {
+            let key = format!("io.kubernetes.cri.sandbox-{name}");
+            let parsed = annotations
+                .get(&key)
+                .map(|text| text.parse::<i64>())
+                .transpose();
+            let parsed = parsed.map_err(|error| Error::invalid(format!("annotation {key}"), error));
+            Ok::<_, Error>(parsed?.filter(|&number| number > 0).map(i64::unsigned_abs))
+        };
+        Ok(Self {
+            memory: number("memory")?.map(Limit::At),
+            cpu_quota: number("cpu-quota")?.map(Limit::At),
+            cpu_period: number("cpu-period")?,
+            ..Self::default()
+        })
     }
 
     fn set_unified(&mut self, file: &str, value: &str) -> Result<()> {
@@ -135,6 +156,31 @@ impl VmSize {
         }
     }
 
+    /// This size with the limits that are given, and at most `ceiling`.
+    pub fn changed_by(self, limits: &Limits, ceiling: Self) -> Self {
+        let most = Settings {
+            memory: Some(ceiling.capacity),
+            vcpus: Some(ceiling.vcpus.into()),
+            ..Settings::default()
+        };
+        let wanted = Self::on_host(limits, &most, ceiling.vcpus.into(), ceiling.capacity);
+        let names_cpus = limits.cpu_quota.is_some() || limits.cpuset.is_some();
+        Self {
+            vcpus: if names_cpus { wanted.vcpus } else { self.vcpus },
+            capacity: limits.memory.map_or(self.capacity, |_| wanted.capacity),
+        }
+    }
+
+    /// The size for these limits, as far as this host has it.
+    pub fn at_most(vcpus: u64, memory: u64) -> Self {
+        let settings = Settings {
+            memory: Some(memory),
+            vcpus: Some(vcpus),
+            ..Settings::default()
+        };
+        Self::for_limits(&Limits::default(), &settings)
+    }
+
     /// The guest's RAM: the capacity, the kernel and guest-init, and what grows with the size.
     pub fn ram(self) -> u64 {
         let overhead = 40 * MIB + self.capacity / 32 + u64::from(self.vcpus) * MIB;
@@ -151,13 +197,13 @@ impl VmSize {
     pub fn shortfall(self, limits: &Limits) -> Option<(&'static str, String)> {
         let wanted = Self::for_limits(limits, &Settings::default());
         if limits.memory_bytes().is_some() && wanted.capacity > self.capacity {
-            let reason = format!("the VM was started with {} MiB", self.capacity / MIB);
+            let reason = format!("the VM has room for {} MiB", self.capacity / MIB);
             return Some(("a higher memory limit", reason));
         }
         (limits.cpus().is_some() && wanted.vcpus > self.vcpus).then(|| {
             (
                 "a higher CPU limit",
-                format!("the VM was started with {} vCPU", self.vcpus),
+                format!("the VM has {} vCPU", self.vcpus),
             )
         })
     }
@@ -214,6 +260,25 @@ mod tests {
         let limits = Limits::parse(&serde_json::from_value(resources).unwrap()).unwrap();
         let size = VmSize::on_host(&limits, &Settings::default(), 16, 8192 * MIB);
         (size.vcpus, size.capacity / MIB)
+    }
+
+    #[test]
+    fn a_resize_changes_what_is_named_up_to_the_ceiling() {
+        let [now, ceiling] = [(1, 128), (4, 1024)].map(|(vcpus, mib)| VmSize {
+            vcpus,
+            capacity: mib * MIB,
+        });
+        let resized = |resources| {
+            let limits = Limits::parse(&serde_json::from_value(resources).unwrap()).unwrap();
+            let size = now.changed_by(&limits, ceiling);
+            (size.vcpus, size.capacity / MIB)
+        };
+        assert_eq!(resized(json!({"memory": {"limit": 512 * MIB}})), (1, 512));
+        assert_eq!(resized(json!({"cpu": {"quota": 250_000}})), (3, 128));
+        assert_eq!(
+            resized(json!({"memory": {"limit": -1}, "cpu": {"quota": -1}})),
+            (4, 1024)
+        );
     }
 
     #[test]

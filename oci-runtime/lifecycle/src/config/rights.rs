@@ -52,6 +52,15 @@ impl Rights {
         }
     }
 
+    pub fn of_any_user() -> Self {
+        Self {
+            uid: 0,
+            gid: 0,
+            groups: Vec::new(),
+            capabilities: (FOR_ANY_USER | CapabilitySet::SETFCAP).bits(),
+        }
+    }
+
     pub fn capabilities(&self) -> CapabilitySet {
         CapabilitySet::from_bits_retain(self.capabilities)
     }

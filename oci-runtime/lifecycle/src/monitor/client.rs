@@ -41,7 +41,7 @@ impl From<&Fate> for Error {
 }
 
 impl Client {
-    pub(super) fn new(channel: Channel) -> Result<Self> {
+    pub fn new(channel: Channel) -> Result<Self> {
         channel
             .set_time_limit(TIME_LIMIT)
             .context("cannot set a time limit")?;
@@ -97,6 +97,18 @@ impl Client {
         Ok(stream)
     }
 
+    /// A connection to a TCP port on the guest's loopback, with no time limit.
+    pub fn dial(&self, port: u16) -> Result<UnixStream> {
+        let mut stream = self.guest(TIME_LIMIT)?;
+        call(&mut stream, &Request::Dial { port })?;
+        let unlimited = stream
+            .set_read_timeout(None)
+            .and(stream.set_write_timeout(None));
+        unlimited
+            .context("cannot lift a time limit")
+            .map(|()| stream)
+    }
+
     pub fn plug(&self, tap: BorrowedFd, mac: [u8; 6]) -> Result<u8> {
         match self.command(&Command::Plug { mac }, Some(tap))? {
             (Answer::Slot(slot), _) => Ok(slot),
@@ -108,6 +120,14 @@ impl Client {
         self.command(&Command::Unplug { slot }, None).map(drop)
     }
 
+    /// Says why a container could not be created or taken over.
+    pub fn explain(&self, error: Error) -> Error {
+        match error {
+            Error::NotRunning => self.fate().map_or(error, Error::from),
+            other => Error::Failed(format!("unable to start container process: {other}")),
+        }
+    }
+
     /// For when a connection to the guest has closed. `None` if the VM is still there.
     pub fn fate(&self) -> Option<&Fate> {
         let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
@@ -117,7 +137,7 @@ impl Client {
         self.ended.get()
     }
 
-    fn command(
+    pub(super) fn command(
         &self,
         command: &Command,
         fd: Option<BorrowedFd>,
@@ -153,7 +173,7 @@ impl AsFd for Client {
     }
 }
 
-fn nonsense() -> Error {
+pub(super) fn nonsense() -> Error {
     Error::Failed("the VM's monitor gave an answer that does not fit".into())
 }
 

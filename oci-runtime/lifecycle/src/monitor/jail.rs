@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::fs::{AtFlags, Mode};
+use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -19,18 +19,31 @@ use crate::sys::privileges;
 /// The file server holds one for each file that the guest has in use.
 const MAX_DESCRIPTORS: u64 = 1 << 20;
 
-/// Confines the calling process, which has a mount namespace to itself. Returns its /proc/self/fd,
-/// cut off from the rest of /proc.
-pub fn enter(rights: &Rights) -> io::Result<OwnedFd> {
+/// What a jailed process keeps of /proc/self.
+pub struct Own {
+    /// /proc/self/fd, cut off from the rest of /proc.
+    pub descriptors: OwnedFd,
+    pub page_map: Option<File>,
+}
+
+/// Confines the calling process, which has a mount namespace to itself. `tree` is as for [`attach`].
+pub fn enter(rights: &Rights, tree: Option<(&str, OwnedFd)>) -> io::Result<Own> {
     mount_change(
         "/",
         MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
     )?;
     let descriptors = mount::clone("/proc/self/fd", Depth::Top)?;
+    let own = mount::clone("/proc/self", Depth::Top)?;
     let root = mount::skeleton()?;
+    if let Some((name, _)) = tree {
+        rustix::fs::mkdirat(&root, name, Mode::from(0o755))?;
+    }
     mount::make_read_only(&root, Depth::Top)?;
     mount::attach(&root, File::open("/proc")?)?;
     mount::pivot_into(root)?;
+    if let Some((name, tree)) = tree {
+        mount::attach(tree, File::open(name)?)?;
+    }
 
     let both = |limit| Rlimit {
         current: Some(limit),
@@ -51,7 +64,12 @@ pub fn enter(rights: &Rights) -> io::Result<OwnedFd> {
         &rights.groups,
         rights.capabilities(),
     )?;
-    Ok(descriptors)
+    // Opened any earlier, it would show physical addresses.
+    let page_map = rustix::fs::openat(own, "pagemap", OFlags::CLOEXEC, Mode::empty());
+    Ok(Own {
+        descriptors,
+        page_map: page_map.ok().map(File::from),
+    })
 }
 
 /// Mounts a detached tree at /`name` in the jail whose mount namespace is `jail`.

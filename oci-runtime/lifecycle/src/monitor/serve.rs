@@ -6,7 +6,7 @@ use runxc_vmm::seccomp::{self, Rule, allow};
 use runxc_vmm::{Exit, NIC_SLOTS, Nic, Vm};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use super::{Answer, Command};
+use super::{Answer, Command, Transfers};
 use crate::error::{Error, Result};
 use crate::sys::channel::{Channel, Listener};
 use crate::sys::fork;
@@ -17,6 +17,8 @@ const SYSTEM_CALLS: &[Rule] = &[
     allow(libc::SYS_ppoll),
     allow(libc::SYS_recvmsg),
     allow(libc::SYS_sendmsg),
+    // To a tray.
+    allow(libc::SYS_pwrite64),
 ];
 
 /// How much of the kernel's log goes with the news that the VM has ended.
@@ -30,27 +32,39 @@ pub fn system_calls() -> Vec<Rule> {
 struct Peer {
     channel: Channel,
     holds: bool,
+    serial: u64,
 }
 
 struct Server<'a> {
     vm: &'a Vm,
+    transfers: Transfers<'a>,
     peers: Vec<Peer>,
     plugged: [bool; NIC_SLOTS as usize],
 }
 
-pub fn serve(vm: &Vm, listener: &Listener, first_holder: Channel) -> u8 {
+pub fn serve<'a>(
+    vm: &'a Vm,
+    transfers: Transfers<'a>,
+    listener: Option<&Listener>,
+    first_holder: Channel,
+) -> u8 {
     let peers = vec![Peer {
         channel: first_holder,
         holds: true,
+        serial: 0,
     }];
     let mut server = Server {
         vm,
+        transfers,
         peers,
         plugged: Default::default(),
     };
+    let mut serial = 0;
     while server.is_held() {
         let peers = server.peers.iter().map(|peer| peer.channel.as_fd());
-        let all = peers.chain([listener.as_fd(), vm.exit_fd()]);
+        let all = peers
+            .chain(listener.map(Listener::as_fd))
+            .chain([vm.exit_fd()]);
         let mut watched: Vec<_> = all
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
             .collect();
@@ -65,16 +79,20 @@ pub fn serve(vm: &Vm, listener: &Listener, first_holder: Channel) -> u8 {
             }
             return fork::FAILED;
         }
-        if ready.pop() == Some(true) {
+        if let Some(listener) = listener
+            && ready.pop() == Some(true)
+        {
+            serial += 1;
             server.peers.extend(listener.accept().map(|channel| Peer {
                 channel,
                 holds: false,
+                serial,
             }));
         }
         for index in (0..ready.len()).rev().filter(|&index| ready[index]) {
             // Nobody may join a VM that was declared to be ending.
             if server.is_held() && server.answer(index).is_err() {
-                server.peers.remove(index);
+                server.transfers.lose(server.peers.remove(index).serial);
             }
         }
     }
@@ -90,6 +108,9 @@ impl Server<'_> {
         let (command, fd) = self.peers[index].channel.receive_with()?;
         let mut connection = None;
         let answer = match command {
+            Command::Hold if self.transfers.is_leaving() => {
+                Err(Error::Failed("the VM is being saved or moved".into()))
+            }
             Command::Hold | Command::Release => {
                 self.peers[index].holds = matches!(command, Command::Hold);
                 Ok(if self.is_held() {
@@ -108,6 +129,11 @@ impl Server<'_> {
                 }),
             Command::Plug { mac } => self.plug(fd, mac),
             Command::Unplug { slot } => self.unplug(slot),
+            Command::Stall(time) => {
+                self.vm.stall(time);
+                Ok(Answer::Done)
+            }
+            Command::Transfer(step) => self.transfers.take(step, fd, self.peers[index].serial),
         };
         let answer = answer.unwrap_or_else(|error| Answer::Failed(error.to_string()));
         self.peers[index]

@@ -67,8 +67,7 @@ pub fn outbound(link: u32) -> Vec<Rule> {
 
 /// For what the guest sends, when it must be from the interface's own addresses. The guest kernel
 /// cannot be trusted to check for `CAP_NET_RAW`.
-pub fn guarded_outbound(link: u32, interface: &Interface) -> Vec<Rule> {
-    let send = Action::Redirect(link);
+pub fn guarded_outbound(send: Action, interface: &Interface) -> Vec<Rule> {
     let own = |rule: Rule| rule.at(MAC_SOURCE, &interface.mac);
     let (mut v4, mut v6) = (Vec::new(), Vec::new());
     for address in &interface.addresses {

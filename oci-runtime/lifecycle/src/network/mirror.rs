@@ -21,7 +21,7 @@ const ATTEMPTS: usize = 3;
 
 /// Its descriptor is readable when [`sync`](Self::sync) may have work to do.
 pub struct Mirror {
-    options: Options,
+    pub(super) options: Options,
     socket: Socket,
     changes: Changes,
     taps: tap::Factory,
@@ -50,7 +50,7 @@ impl Mirror {
             is_rootless: !uid_map.is_empty() && !uid_map.contains(&u32::MAX.to_string()),
             ports: BTreeMap::new(),
             refused: BTreeMap::new(),
-            sent: Some(Network::default()),
+            sent: (!options.is_arriving).then(Network::default),
         })
     }
 
@@ -98,7 +98,7 @@ impl Mirror {
         }
         let network = self.update_ports(&snapshot, has_resolver)?;
         self.tell(&**vm, network)?;
-        if has_resolver {
+        if has_resolver && !self.options.is_arriving {
             self.resolver.relay(&**vm)?;
         }
         let refused = self.refused.values().next().cloned().map(Error::Interface);
@@ -111,7 +111,8 @@ impl Mirror {
         loop {
             self.changes.take();
             let snapshot = Snapshot::read(&mut self.socket)?;
-            let is_first = self.ports.is_empty() && self.sent == Some(Network::default());
+            let is_first = self.ports.is_empty()
+                && (self.options.is_arriving || self.sent == Some(Network::default()));
             if !is_first || snapshot.tap_count == 0 {
                 return Ok(snapshot);
             }
@@ -154,6 +155,9 @@ impl Mirror {
     }
 
     fn tell(&mut self, vm: &dyn Vm, network: Network) -> Result<(), Error> {
+        if self.options.is_arriving {
+            return Ok(());
+        }
         if self.sent.take().as_ref() != Some(&network) {
             let mut connection = vm.connect().doing("reach the guest")?;
             call(&mut connection, &Request::SetNetwork(network.clone()))?;

@@ -4,7 +4,9 @@
 //! on the interface's name, addresses and routes. The namespace keeps its own, so the engine still
 //! finds what it made, and the mirror follows every later change.
 
+mod bridge;
 mod filters;
+pub mod identity;
 mod local;
 mod mirror;
 mod port;
@@ -24,6 +26,7 @@ use runxc_netlink::{Socket, link};
 use rustix::io::Errno;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
+pub use self::bridge::{Bridge, Lease};
 pub use self::mirror::Mirror;
 pub use self::watcher::Watcher;
 
@@ -31,6 +34,8 @@ pub use self::watcher::Watcher;
 pub struct Options {
     /// Lets the guest send from any MAC or IP address.
     pub allow_spoofing: bool,
+    /// The guest cannot be told anything yet, and will have another namespace's network.
+    pub is_arriving: bool,
 }
 
 /// What the mirror needs of the VM.
@@ -74,32 +79,39 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
 }
 
 /// Removes the filters that a VM left in a namespace, unless a VM is using that now. Call it once
-/// the monitor has gone, which takes its taps along.
-pub fn clean_up(namespace: &Path) -> Result<(), Error> {
+/// the monitor has gone, which takes its taps along. The namespace also loses `departing`.
+pub fn clean_up(namespace: &Path, departing: &identity::Addresses) -> Result<(), Error> {
     let file = match File::open(namespace) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         result => result.doing("open the network namespace")?,
     };
     let clean = || {
-        match move_into_link_name_space(file.as_fd(), Some(LinkNameSpaceType::Network)) {
-            // The engine has unmounted the namespace, and left the file.
-            Err(Errno::INVAL) => return Ok(()),
-            result => result?,
-        }
         let mut socket = Socket::open()?;
         let links = link::list(&mut socket)?;
         if !links.iter().any(tap::is_tap) {
+            identity::withdraw(&mut socket, &links, departing);
             for link in links.iter().filter(|link| link.mac.is_some()) {
                 tc::remove_all(&mut socket, link.index)?;
             }
         }
         Ok::<_, io::Error>(())
     };
-    std::thread::scope(|scope| {
-        std::thread::Builder::new()
-            .spawn_scoped(scope, clean)
-            .map(|t| t.join())
-    })
-    .and_then(|ended| ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-    .doing("clean up the network namespace")
+    match inside(&file, clean) {
+        // The engine has unmounted the namespace, and left the file.
+        Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => Ok(()),
+        result => result.doing("clean up the network namespace"),
+    }
+}
+
+/// Runs `work` on a thread that is in a network namespace.
+fn inside<T: Send>(namespace: &File, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    let enter = || {
+        move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
+        work()
+    };
+    let ended = std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, enter);
+        thread.map(|thread| thread.join())
+    });
+    ended?.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

@@ -7,7 +7,7 @@ use runxc_netlink::link::{self, Link};
 use runxc_protocol::Interface;
 
 use super::local::Access;
-use super::tc::Filters;
+use super::tc::{Action, Filters};
 use super::{Doing, Error, Options, Vm, filters, tap};
 
 const MAX_TAP_MTU: u32 = 65521;
@@ -67,7 +67,7 @@ impl Port {
         let mut rules = access.as_ref().map(Access::rules).unwrap_or_default();
         rules.extend(match options.allow_spoofing {
             true => filters::outbound(self.index),
-            false => filters::guarded_outbound(self.index, interface),
+            false => filters::guarded_outbound(Action::Redirect(self.index), interface),
         });
         self.outbound
             .set(socket, rules)

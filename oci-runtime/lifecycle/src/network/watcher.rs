@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
-use super::{Doing, Error, Mirror, Vm};
+use super::{Doing, Error, Mirror, Options, Vm};
 
 /// An engine makes several changes in a row, and a guest can cause some through ARP.
 const SETTLE: Duration = Duration::from_millis(10);
@@ -55,6 +55,17 @@ impl Watcher {
             .spawn(follow)
             .doing(ACTION)?;
         Ok(Self { mirror, vm, _stop })
+    }
+
+    /// Takes effect at the next [`sync`](Self::sync).
+    pub fn change(&self, change: impl FnOnce(&mut Options)) {
+        change(
+            &mut self
+                .mirror
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .options,
+        );
     }
 
     /// Returns once the guest has every change made so far.

@@ -1,12 +1,15 @@
 //! Containers that share a network namespace share a VM: only one kernel can own their addresses
 //! and their localhost.
 
+pub mod volumes;
+
 use std::fs::{self, File};
 
 use crate::config::{Plan, Rights, UserNamespace};
 use crate::error::{Context, Error, Result};
 use crate::launch::Joined;
 use crate::monitor::{Client, TIME_LIMIT};
+use crate::stand_in::sync_network;
 use crate::store::{FileId, Folder, Vm};
 use crate::{Container, Runtime, Status};
 
@@ -92,6 +95,9 @@ impl Pod {
             .context("cannot join the pod's VM")?;
         let client = Client::connect(&socket, TIME_LIMIT)?;
         client.hold()?;
+        for member in self.0.iter().filter(|_| plan.may_spoof()) {
+            sync_network(&member.folder.network_socket(), true)?;
+        }
         Ok((client, vm))
     }
 }

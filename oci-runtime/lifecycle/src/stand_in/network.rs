@@ -6,8 +6,6 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 
-use rustix::thread::CapabilitySet;
-
 use super::relay::complain;
 use crate::error::{Context, Error, Result};
 use crate::monitor::{Client, TIME_LIMIT};
@@ -21,15 +19,13 @@ pub struct Network {
 
 impl Network {
     /// Call this while the host's /dev is in sight.
-    pub fn open(socket: Listener, guest: &runxc_protocol::Container) -> Result<Self> {
-        let raw = CapabilitySet::NET_RAW | CapabilitySet::NET_ADMIN;
-        let allow_spoofing = guest.process.capabilities.bounding & raw.bits() != 0;
-        let mirror = Mirror::open(Options { allow_spoofing }).map_err(Error::flatten)?;
+    pub fn open(socket: Listener, options: Options) -> Result<Self> {
+        let mirror = Mirror::open(options).map_err(Error::flatten)?;
         Ok(Self { mirror, socket })
     }
 
     /// Copies the network now, at each change, and whenever [`sync_network`] asks.
-    pub fn start(self, monitor: &Arc<Client>) -> Result<()> {
+    pub fn start(self, monitor: &Arc<Client>) -> Result<Arc<Watcher>> {
         let on_error = |error| complain(Error::flatten(error));
         let watcher =
             Watcher::spawn(self.mirror, monitor.clone(), on_error).map_err(Error::flatten)?;
@@ -38,8 +34,16 @@ impl Network {
             lost.flatten()
                 .map_or_else(|| Error::flatten(error), Error::from)
         })?;
+        let watcher = Arc::new(watcher);
+        let kept = watcher.clone();
         let serve = move || {
             while let Ok(caller) = self.socket.accept() {
+                if caller
+                    .receive()
+                    .is_ok_and(|allow_spoofing: bool| allow_spoofing)
+                {
+                    watcher.change(|options| options.allow_spoofing = true);
+                }
                 let _ = caller.send(
                     &watcher
                         .sync()
@@ -49,17 +53,20 @@ impl Network {
         };
         std::thread::Builder::new()
             .spawn(serve)
-            .map(drop)
+            .map(|_| kept)
             .context("cannot start a thread")
     }
 }
 
 /// Returns once the guest has every change made so far. A pod's later members have no socket.
-pub fn sync_network(socket: &Path) -> Result<()> {
+pub fn sync_network(socket: &Path, allow_spoofing: bool) -> Result<()> {
     if !socket.exists() {
         return Ok(());
     }
-    let answer = Channel::connect(socket, TIME_LIMIT).and_then(|channel| channel.receive());
+    let answer = Channel::connect(socket, TIME_LIMIT).and_then(|channel| {
+        channel.send(&allow_spoofing)?;
+        channel.receive()
+    });
     let answer: Result<(), String> = answer.context("cannot reach the container's stand-in")?;
     answer.map_err(Error::Failed)
 }

@@ -30,8 +30,13 @@ struct Terminal {
 }
 
 impl Streams {
-    /// Takes the calling process's descriptors, or sends the engine a new terminal.
-    pub fn open(process: &ProcessSpec, launch: &Launch) -> Result<Self> {
+    /// Takes the calling process's descriptors, or sends the engine a new terminal. A process that
+    /// has run before keeps the streams that it had `earlier`.
+    pub fn open(process: &ProcessSpec, launch: &Launch, earlier: Option<&Stdio>) -> Result<Self> {
+        if earlier.is_some_and(|stdio| stdio.terminal.is_some() != process.terminal) {
+            let problem = "it must be as it was when the container started";
+            return Err(Error::invalid("process.terminal", problem));
+        }
         let copy = |fd: BorrowedFd| fd.try_clone_to_owned().context("cannot copy a descriptor");
         let mut errors = copy(io::stderr().as_fd())?;
         let terminal = match (process.terminal, &launch.console_socket) {
@@ -60,7 +65,8 @@ impl Streams {
             }
         };
         let mut plain = Vec::new();
-        for number in 0..launch.preserve_fds.saturating_add(3) {
+        let count = earlier.map(|stdio| stdio.descriptors.len() as u32);
+        for number in 0..count.unwrap_or(launch.preserve_fds.saturating_add(3)) {
             if terminal.is_some() && number < 3 {
                 plain.push((Descriptor::Null, None));
                 continue;
@@ -72,6 +78,7 @@ impl Streams {
             {
                 kind = Descriptor::SameAs(1);
             }
+            let kind = earlier.map_or(kind, |stdio| stdio.descriptors[number as usize]);
             let has_stream = !matches!(kind, Descriptor::Null | Descriptor::SameAs(_));
             plain.push((kind, has_stream.then(|| copy(fd)).transpose()?));
         }

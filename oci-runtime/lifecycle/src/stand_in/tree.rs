@@ -20,6 +20,8 @@ use crate::error::{Context, Result};
 use crate::sys::beneath::{self, Kind};
 use crate::sys::mount::{self, Depth};
 
+const INERT: u64 = libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOSUID;
+
 /// Detached copies of the root and of each volume.
 pub struct Sources {
     rootfs: File,
@@ -90,6 +92,16 @@ impl Sources {
         rustix::process::umask(umask);
         Ok(tree)
     }
+}
+
+/// A detached copy of a volume that a VM's containers have in common, without the mounts in it.
+pub fn open_common(source: &Path) -> Result<OwnedFd> {
+    let open = || {
+        let volume = mount::clone(source, Depth::Top)?;
+        mount::make_private(&volume)?;
+        mount::restrict(&volume, INERT, Depth::Top).map(|()| volume)
+    };
+    open().context(format_args!("cannot mount {}", source.display()))
 }
 
 fn open_volume(step: &HostMount) -> Result<Option<OwnedFd>> {
@@ -188,8 +200,7 @@ impl Tree {
             for mount in self.covers.iter().chain(read_only_root) {
                 mount::make_read_only(mount, Depth::Top)?;
             }
-            let inert = libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOSUID;
-            mount::restrict(&self.root, inert, Depth::Recursive)?;
+            mount::restrict(&self.root, INERT, Depth::Recursive)?;
             mount::clone_at(&self.root, "", Depth::Recursive)
         };
         share().context("cannot restrict the container's mounts")

@@ -1,42 +1,80 @@
 use std::fs::File;
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use runxc_protocol::{self as protocol, Namespace};
+use runxc_vmm::Snapshot;
 
 use super::Launch;
 use crate::cgroup::{Cgroup, CgroupManager, HostLimits};
-use crate::config::{self, Boot, Plan, Shape, UserNamespace};
+use crate::config::{self, Plan, Shape, UserNamespace};
 use crate::error::{Context, Error, Result};
 use crate::hooks::{self, Stage};
 use crate::launch::{self, Director, Joined, Launcher};
-use crate::monitor::{Client, Monitor};
+use crate::manifest::Manifest;
+use crate::monitor::{Client, Guest, Monitor, TIME_LIMIT};
+use crate::pod::{self, Pod};
 use crate::stand_in::{StandIn, Streams};
 use crate::store::{self, FileId, Folder, Lock, Record, Vm};
 use crate::sys::channel::Listener;
-use crate::sys::fork;
 use crate::sys::process::Process;
-use crate::{Container, Kernels, Runtime, Settings, Status, pod};
+use crate::sys::{self, fork};
+use crate::{Container, Kernels, Runtime, Settings, Status};
+
+/// What a new container takes from its caller.
+#[derive(Debug, Default)]
+pub struct Options {
+    pub launch: Launch,
+    pub cgroups: CgroupManager,
+    /// A new VM's kernel writes a verbose log here.
+    pub kernel_log: Option<File>,
+    /// It is the first container of a Kubernetes pod, whose annotations give the VM's size.
+    pub is_sandbox: bool,
+    /// The container is killed when the other end closes. That end reads a line with
+    /// [`OOM_NOTICE`](crate::OOM_NOTICE) for each OOM kill.
+    pub supervisor: Option<UnixStream>,
+}
+
+/// A container that has run before, in another VM.
+pub struct Arrival<'a> {
+    pub manifest: &'a Manifest,
+    pub snapshot: Option<&'a Snapshot>,
+    /// Comes before anything is made.
+    pub check: &'a dyn Fn(&Plan) -> Result<()>,
+    /// Fills the blank VM, which has its files and taps. The guest runs once this succeeds.
+    pub fill: &'a mut dyn FnMut(&mut Container, &Client, &Lock) -> Result<()>,
+}
 
 impl Runtime {
     /// Sets a container up, in a new VM or in that of its pod, and checks its command. If that
-    /// fails, nothing is left. A new VM's kernel writes a verbose log to `kernel_log`.
-    pub fn create(
+    /// fails, nothing is left.
+    pub fn create(&self, id: &str, bundle: &Path, options: Options) -> Result<Container> {
+        self.make(id, bundle, options, None)
+    }
+
+    pub(crate) fn make(
         &self,
         id: &str,
         bundle: &Path,
-        launch: &Launch,
-        cgroups: CgroupManager,
-        kernel_log: Option<File>,
+        options: Options,
+        arrival: Option<Arrival>,
     ) -> Result<Container> {
         let folder = Folder::new(&self.root, id)?;
         let what = format!("cannot use the bundle {}", bundle.display());
         let bundle = bundle.canonicalize().context(what)?;
         let config = config::read(&bundle.join("config.json"))?;
         let settings = Settings::load()?;
-        let plan = Plan::new(config::parse(&config, "config.json")?, &bundle, &settings)?;
+        let mut plan = Plan::new(config::parse(&config, "config.json")?, &bundle, &settings)?;
+        if options.is_sandbox {
+            plan.size_for_pod()?;
+        }
+        if let Some(arrival) = &arrival {
+            (arrival.check)(&plan)?;
+        }
         let joined = Joined::open(&plan.namespaces)?;
+        let manifest = arrival.as_ref().map(|arrival| arrival.manifest);
         let record = Record {
             version: store::VERSION,
             id: id.to_owned(),
@@ -48,8 +86,15 @@ impl Runtime {
             creator: Process::current().context("cannot read /proc/self")?,
             stand_in: None,
             cgroup: Cgroup::default(),
-            guest_name: random_name()?,
+            guest_name: match manifest {
+                Some(manifest) => manifest.guest_name.clone(),
+                None => format!("{:016x}", u64::from_ne_bytes(sys::random()?)),
+            },
             vm: None,
+            stdio: Default::default(),
+            updates: manifest.map(|m| m.updates.clone()).unwrap_or_default(),
+            is_handed_over: false,
+            departing: Vec::new(),
         };
         let lock = folder.claim()?;
         let container = Container {
@@ -63,9 +108,8 @@ impl Runtime {
             plan: &plan,
             settings: &settings,
             joined: &joined,
-            launch,
         };
-        if let Err(error) = creation.run(&config, cgroups, kernel_log) {
+        if let Err(error) = creation.run(&config, options, arrival) {
             if let Err(error) = creation.container.destroy(&creation.lock) {
                 log::warn!("{error}");
             }
@@ -81,19 +125,13 @@ struct Creation<'a> {
     plan: &'a Plan,
     settings: &'a Settings,
     joined: &'a Joined,
-    launch: &'a Launch,
 }
 
 impl Creation<'_> {
-    fn run(
-        &mut self,
-        config: &[u8],
-        cgroups: CgroupManager,
-        kernel_log: Option<File>,
-    ) -> Result<()> {
+    fn run(&mut self, config: &[u8], options: Options, arrival: Option<Arrival>) -> Result<()> {
         let (plan, joined, folder) = (self.plan, self.joined, self.container.folder.clone());
         let record = &mut self.container.record;
-        record.cgroup = Cgroup::locate(cgroups, plan.cgroups_path.as_deref(), &record.id)?;
+        record.cgroup = Cgroup::locate(options.cgroups, plan.cgroups_path.as_deref(), &record.id)?;
         folder.save_config(config)?;
         self.save()?;
 
@@ -105,6 +143,10 @@ impl Creation<'_> {
         }
         let pod = pod::find(&self.container.runtime, joined)?;
         let (monitor, client, network, shape) = match &pod {
+            Some(_) if arrival.is_some() => {
+                let reason = "another container's VM is using it";
+                return Err(Error::refused("this network namespace", reason));
+            }
             Some(pod) => {
                 let (client, vm) = pod.join(&folder, plan, joined)?;
                 let shape = vm.shape.clone();
@@ -112,17 +154,24 @@ impl Creation<'_> {
                 (None, client, None, shape)
             }
             None => {
-                let (shape, kernels) = (plan.shape(self.settings), Kernels::new(self.settings)?);
+                let (shape, guest) = self.new_vm(arrival.as_ref())?;
+                let socket = folder.monitor_socket();
                 let (monitor, client) =
-                    Monitor::prepare(&folder.monitor_socket(), &shape, &kernels, kernel_log)?;
+                    Monitor::prepare(&socket, &shape, guest, options.kernel_log)?;
                 let network =
                     Listener::bind(&folder.network_socket()).context("cannot make a socket")?;
                 (Some(monitor), client, Some(network), shape)
             }
         };
-        let mut guest = self.describe(pod.as_ref(), &shape.boot)?;
-        let streams = Streams::open(&plan.process, self.launch)?;
+        let mut guest = self.describe(pod.as_ref(), &shape)?;
+        let common_volumes = match &self.container.record.vm {
+            Some(vm) => pod::volumes::make_common(plan, vm, &mut guest),
+            None => Vec::new(),
+        };
+        let earlier = arrival.as_ref().map(|arrival| &arrival.manifest.stdio);
+        let streams = Streams::open(&plan.process, &options.launch, earlier)?;
         guest.process.stdio = streams.for_guest();
+        self.container.record.stdio = streams.for_guest();
 
         let (director, helper) = launch::dialogue()?;
         let (own_client, state) = (client.try_clone()?, self.container.state());
@@ -131,8 +180,11 @@ impl Creation<'_> {
             guest,
             state,
             streams,
-            monitor: client,
+            monitor: client.into(),
             network,
+            common_volumes,
+            supervisor: options.supervisor,
+            is_arriving: arrival.is_some(),
         };
         let launcher = Launcher {
             helper,
@@ -145,30 +197,41 @@ impl Creation<'_> {
         // On failure this drops the director, which ends the launcher's wait.
         let director = launched.map(|()| director);
         fork::wait(launcher).context("cannot wait for the launcher")?;
-        self.direct_stand_in(&director?, own_client)
+        let director = director?;
+        self.direct_stand_in(&director, own_client)?;
+        options.launch.write_pid(self.container.state().pid)?;
+        match arrival {
+            Some(arrival) => self.arrive(&director, arrival),
+            None => {
+                self.release(&director)?;
+                self.container.set_status(Status::Created, &self.lock)
+            }
+        }
     }
 
-    fn describe(&self, pod: Option<&pod::Pod>, boot: &Boot) -> Result<protocol::Container> {
+    fn new_vm<'s>(&self, arrival: Option<&Arrival<'s>>) -> Result<(Shape, Guest<'s>)> {
+        let Some(arrival) = arrival else {
+            let shape = Shape::of(self.plan, self.settings)?;
+            let guest = Guest::kernel(&shape, &Kernels::new(self.settings)?)?;
+            return Ok((shape, guest));
+        };
+        let shape = arrival.manifest.shape_under(self.plan, self.settings)?;
+        Ok((
+            shape,
+            arrival.snapshot.map_or(Guest::Batches, Guest::Snapshot),
+        ))
+    }
+
+    fn describe(&self, pod: Option<&Pod>, shape: &Shape) -> Result<protocol::Container> {
         let shared = |file: &Option<File>, name| match file {
             Some(file) => pod::owner_of(pod, file, name).map(Namespace::Of),
             None => Ok(Namespace::New),
         };
-        let profile = self
-            .plan
-            .seccomp
-            .as_ref()
-            .filter(|_| self.plan.options.wants_seccomp(boot));
         Ok(protocol::Container {
-            id: self.container.guest_name(),
-            root: self.container.guest_name(),
             pid_namespace: shared(&self.joined.pid, "pid")?,
             ipc_namespace: shared(&self.joined.ipc, "ipc")?,
             uts_namespace: shared(&self.joined.uts, "uts")?,
-            seccomp: profile
-                .map(crate::seccomp::compile)
-                .transpose()
-                .map_err(Error::flatten)?,
-            ..self.plan.guest.clone()
+            ..self.plan.for_guest(&self.container.guest_name(), shape)?
         })
     }
 
@@ -179,14 +242,21 @@ impl Creation<'_> {
             namespaces,
             ..
         } = self.plan;
-        self.container.record.cgroup.create(
+        let record = &mut self.container.record;
+        let memory = self.plan.pod.as_ref().unwrap_or(limits).memory_bytes();
+        let memory = memory.map(|_| shape.host_memory());
+        record.cgroup.create(
             pid,
             &HostLimits {
                 resources,
                 limits,
-                vm: shape.size,
+                memory,
             },
         )?;
+        if memory.is_some() && shape.ceiling.is_some() && record.cgroup.folder("memory").is_none() {
+            let reason = "without a cgroup, only the VM's size holds the guest to its limit";
+            return Err(Error::refused("a ceiling above the limits", reason));
+        }
         self.save()?;
         director.proceed(None)?;
         if let UserNamespace::New { uids, gids } = &namespaces.user {
@@ -227,18 +297,32 @@ impl Creation<'_> {
         hooks::run(Stage::Prestart, &self.plan.hooks, &state)?;
         hooks::run(Stage::CreateRuntime, &self.plan.hooks, &state)?;
         director.proceed(None)?;
-        director.done()?;
+        director.done()
+    }
 
-        self.launch.write_pid(state.pid)?;
+    /// From here on the stand-in no longer ends with this process.
+    fn release(&self, director: &Director) -> Result<()> {
         let memory = self.container.record.cgroup.folder("memory");
-        let limit = memory.and_then(|folder| {
+        let open = |folder: &Path| {
             File::options()
                 .write(true)
                 .open(folder.join("memory.max"))
                 .ok()
-        });
-        director.proceed(limit.as_ref().map(AsFd::as_fd))?;
-        self.container.set_status(Status::Created, &self.lock)
+        };
+        director.proceed(memory.and_then(open).as_ref().map(AsFd::as_fd))
+    }
+
+    /// The stand-in starts the guest, so that one which has run is not lost with this process.
+    fn arrive(&mut self, director: &Director, arrival: Arrival) -> Result<()> {
+        self.container.repeat_updates()?;
+        let monitor = Client::connect(&self.container.folder.monitor_socket(), TIME_LIMIT)?;
+        (arrival.fill)(&mut self.container, &monitor, &self.lock)?;
+        let adopted = std::mem::take(&mut self.container.record.departing);
+        let running = self.container.set_status(Status::Running, &self.lock);
+        let running = running.and_then(|()| self.release(director));
+        running
+            .and_then(|()| director.done())
+            .inspect_err(|_| self.container.record.departing = adopted)
     }
 
     fn save(&self) -> Result<()> {
@@ -246,11 +330,4 @@ impl Creation<'_> {
             .folder
             .save(&self.container.record, &self.lock)
     }
-}
-
-fn random_name() -> Result<String> {
-    let mut bytes = [0; 8];
-    let flags = rustix::rand::GetRandomFlags::empty();
-    rustix::rand::getrandom(&mut bytes, flags).context("cannot get random bytes")?;
-    Ok(format!("{:016x}", u64::from_ne_bytes(bytes)))
 }

@@ -47,16 +47,14 @@ impl Container {
             .lock()
             .and_then(|lock| Ok((self.runtime.open(&self.record.id)?, lock)));
         match current {
-            Ok((current, lock)) if current.guest_name() == self.guest_name() => {
-                current.destroy(&lock)
-            }
+            Ok((current, lock)) if current.created() == self.created() => current.destroy(&lock),
             Ok(_) | Err(Error::NotFound(_)) => Ok(()),
             Err(error) => Err(error),
         }
     }
 
     /// The record goes last, so that this can be repeated if it fails or is killed.
-    pub(super) fn destroy(&self, lock: &Lock) -> Result<()> {
+    pub(crate) fn destroy(&self, lock: &Lock) -> Result<()> {
         self.end_stand_in()?;
         if let Some(vm) = &self.record.vm {
             self.leave(vm)?;
@@ -91,7 +89,7 @@ impl Container {
             && File::open(path)
                 .and_then(|file| FileId::of(&file))
                 .is_ok_and(|id| id == vm.network_id)
-            && let Err(error) = network::clean_up(path)
+            && let Err(error) = network::clean_up(path, &self.record.departing)
         {
             log::warn!("{}", Error::flatten(error));
         }

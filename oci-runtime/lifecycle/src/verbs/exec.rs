@@ -35,7 +35,7 @@ impl Container {
         }
         let connection = self.connect(TIME_LIMIT)?;
         let namespaces = self.namespaces()?;
-        let streams = Streams::open(&process, launch)?;
+        let streams = Streams::open(&process, launch, None)?;
         guest.stdio = streams.for_guest();
 
         let (director, helper) = launch::dialogue()?;

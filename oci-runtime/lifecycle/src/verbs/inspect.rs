@@ -1,9 +1,10 @@
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use runxc_protocol::{ProcessInfo, Reply, Request, Stats};
 
 use crate::error::{Error, Result};
-use crate::monitor::TIME_LIMIT;
+use crate::monitor::{Client, TIME_LIMIT};
 use crate::{Container, Status};
 
 impl Container {
@@ -25,6 +26,11 @@ impl Container {
             Reply::Stats(stats) => Ok(stats),
             _ => Err(unfitting()),
         }
+    }
+
+    /// A connection to a TCP port on the loopback of the container's VM.
+    pub fn dial(&self, port: u16) -> Result<UnixStream> {
+        Client::connect(&self.folder.monitor_socket(), TIME_LIMIT)?.dial(port)
     }
 
     /// Waits for the container to stop, and says whether it has.

@@ -9,7 +9,7 @@ use crate::sys::signals;
 use crate::{Container, Status};
 
 /// How long a guest gets to kill a container itself, which keeps the output that is on its way.
-const GRACE: Duration = Duration::from_secs(2);
+pub(super) const GRACE: Duration = Duration::from_secs(2);
 /// How long the host's kernel may take to end a process. It may have a VM's memory to free.
 const DYING: Duration = Duration::from_secs(60);
 const SIGNAL_LIMIT: Duration = Duration::from_secs(10);

@@ -1,5 +1,6 @@
 //! One file for each thing that can be done to a container.
 
+mod checkpoint;
 mod create;
 mod delete;
 mod exec;
@@ -12,6 +13,7 @@ mod update;
 use std::fs;
 use std::path::PathBuf;
 
+pub use create::{Arrival, Options};
 pub use update::read_resources;
 
 use crate::error::{Context, Result};

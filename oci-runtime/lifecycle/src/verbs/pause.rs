@@ -1,7 +1,8 @@
 use runxc_protocol::Request;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::monitor::TIME_LIMIT;
+use crate::store::Lock;
 use crate::{Container, Status};
 
 impl Container {
@@ -21,6 +22,9 @@ impl Container {
 
     pub fn resume(&mut self) -> Result<()> {
         let lock = self.lock_for("resume", &[Status::Paused])?;
+        if self.record.is_handed_over {
+            return self.take_back(&lock);
+        }
         self.thaw_host()?;
         self.ask(
             &Request::Resume {
@@ -29,6 +33,15 @@ impl Container {
             TIME_LIMIT,
         )?;
         self.set_status(Status::Running, &lock)
+    }
+
+    /// A VM that was handed over answers nothing.
+    pub(super) fn require_settled(&self) -> Result<()> {
+        if self.record.is_handed_over {
+            let (id, cause) = (self.record.id.clone(), "a migration was cut short".into());
+            return Err(Error::Unsettled { id, cause });
+        }
+        Ok(())
     }
 
     fn freeze_host(&self) -> Result<()> {
@@ -54,8 +67,16 @@ impl Container {
         if self.folder.load()?.status != Status::Paused {
             return request();
         }
-        let _lock = self.folder.lock()?;
+        self.while_thawed_under(&self.folder.lock()?, request)
+    }
+
+    pub(super) fn while_thawed_under<T>(
+        &self,
+        _: &Lock,
+        request: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         let current = self.runtime.open(&self.record.id)?;
+        current.require_settled()?;
         current.thaw_host()?;
         let result = request();
         if current.status() == Status::Paused {

@@ -19,7 +19,7 @@ impl Container {
         let lock = self.lock_for("start", &[Status::Created])?;
         let hooks = self.folder.config()?.hooks.unwrap_or_default();
         // Some engines set the network up only after `create`.
-        sync_network(&self.folder.network_socket())?;
+        sync_network(&self.folder.network_socket(), false)?;
         let in_guest = |hook: &Hook| self.run_hook(hook).map_err(|error| error.to_string());
         if let Err(error) = hooks::run_with(Stage::StartContainer, &hooks, in_guest) {
             self.end_stand_in()?;

@@ -1,12 +1,12 @@
-//! `create` and `run`.
+//! `create`, `run` and `restore`.
 
 use std::fs::File;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use runxc_lifecycle::{Container, Foreground, Launch};
+use runxc_lifecycle::{Container, Foreground, Launch, Options};
 
 use crate::global::Global;
 
@@ -39,7 +39,7 @@ impl Connection {
 pub struct Create {
     /// Folder that holds config.json
     #[arg(short, long, value_name = "DIR", default_value = ".")]
-    bundle: PathBuf,
+    pub bundle: PathBuf,
     #[command(flatten)]
     connection: Connection,
     /// Refused: the jail needs pivot_root
@@ -48,7 +48,7 @@ pub struct Create {
     /// Accepted for runc's sake: the guest cannot reach the host's keys
     #[arg(long, hide = true)]
     no_new_keyring: bool,
-    id: String,
+    pub id: String,
 }
 
 #[derive(Args)]
@@ -68,6 +68,11 @@ pub struct Run {
 
 impl Create {
     pub fn create(&self, global: &Global, detached: bool) -> Result<Container> {
+        let options = self.options(global, detached)?;
+        Ok(global.runtime().create(&self.id, &self.bundle, options)?)
+    }
+
+    pub fn options(&self, global: &Global, detached: bool) -> Result<Options> {
         ensure!(
             !self.no_pivot,
             "--no-pivot is not supported: it would leave the host's files in the VM's jail"
@@ -81,27 +86,32 @@ impl Create {
         let stderr = global
             .debug
             .then(|| std::io::stderr().as_fd().try_clone_to_owned());
-        let kernel_log = stderr.transpose()?.map(File::from);
-        let launch = self.connection.launch(detached);
-        Ok(global.runtime().create(
-            &self.id,
-            &self.bundle,
-            &launch,
-            global.cgroup_manager(),
-            kernel_log,
-        )?)
+        Ok(Options {
+            launch: self.connection.launch(detached),
+            cgroups: global.cgroup_manager(),
+            kernel_log: stderr.transpose()?.map(File::from),
+            ..Options::default()
+        })
     }
 }
 
 impl Run {
-    pub fn run(self, global: &Global) -> Result<u8> {
+    /// With `snapshot`, the container starts from that folder.
+    pub fn run(self, global: &Global, snapshot: Option<&Path>) -> Result<u8> {
         let foreground = (!self.detach).then(Foreground::begin).transpose()?;
-        let mut container = self.create.create(global, self.detach)?;
-        let pid = container.state().pid;
+        let (runtime, create) = (global.runtime(), &self.create);
+        let options = create.options(global, self.detach)?;
+        let mut container = match snapshot {
+            Some(folder) => runtime.restore(&create.id, &create.bundle, options, folder)?,
+            None => runtime.create(&create.id, &create.bundle, options)?,
+        };
+        let pid = container.stand_in_pid();
         let mut attend = || {
             let terminal =
-                container.process()?.terminal && self.create.connection.console_socket.is_none();
-            container.start()?;
+                container.process()?.terminal && create.connection.console_socket.is_none();
+            if snapshot.is_none() {
+                container.start()?;
+            }
             foreground
                 .as_ref()
                 .map_or(Ok(0), |foreground| foreground.wait(pid, terminal))

@@ -1,6 +1,7 @@
 //! One file for each command that is more than a call to the library.
 
 mod check;
+mod checkpoint;
 mod create;
 mod events;
 mod exec;
@@ -8,6 +9,7 @@ mod kernel;
 mod kill;
 mod list;
 mod manual;
+mod migrate;
 mod ps;
 mod spec;
 mod update;
@@ -26,6 +28,8 @@ use crate::global::Global;
 pub enum Command {
     /// Say whether this host can run X-Containers
     Check,
+    /// Save a running container to a folder
+    Checkpoint(checkpoint::Checkpoint),
     /// Print a script that completes runxc's commands in a shell
     Completions { shell: clap_complete::Shell },
     /// Set a container up from a bundle, ready for `start`
@@ -53,10 +57,15 @@ pub enum Command {
     /// Write the man pages to a folder
     #[command(hide = true)]
     ManPages { folder: PathBuf },
+    /// Move a running container to another host
+    #[command(subcommand)]
+    Migrate(migrate::Migrate),
     /// Freeze a container's processes
     Pause { id: String },
     /// List a container's processes
     Ps(ps::Ps),
+    /// Start a container from a checkpoint
+    Restore(checkpoint::Restore),
     /// Thaw a paused container
     Resume { id: String },
     /// Create and start a container, wait for it, and delete it
@@ -85,7 +94,10 @@ impl Command {
         let runtime = global.runtime();
         match self {
             Self::Exec(exec) => return exec.run(&runtime),
-            Self::Run(run) => return run.run(global),
+            Self::Run(run) => return run.run(global, None),
+            Self::Restore(restore) => return restore.run(global),
+            Self::Checkpoint(checkpoint) => checkpoint.run(&runtime)?,
+            Self::Migrate(migrate) => return migrate.run(global),
             Self::Check => check::run()?,
             Self::Completions { shell } => manual::completions(shell)?,
             Self::Create(create) => drop(create.create(global, true)?),

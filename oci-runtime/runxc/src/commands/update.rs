@@ -53,7 +53,7 @@ pub struct Update {
 
 impl Update {
     pub fn run(self, runtime: &Runtime) -> Result<()> {
-        let container = runtime.open(&self.id)?;
+        let mut container = runtime.open(&self.id)?;
         let resources = match &self.resources {
             Some(path) if path.as_os_str() == "-" => read_resources(std::io::stdin())?,
             Some(path) => read_resources(
@@ -89,4 +89,10 @@ fn size(text: &str) -> Result<i64> {
     }
     let bytes = parse_size(text).context("it is not a size such as 512m")?;
     Ok(bytes.try_into().unwrap_or(i64::MAX))
+}
+
+#[test]
+fn minus_one_is_no_limit() {
+    assert_eq!((size("-1").unwrap(), size("2k").unwrap()), (-1, 2048));
+    assert!(size("-2").is_err());
 }

@@ -25,11 +25,11 @@ use vmm_sys_util::eventfd::EventFd;
 use self::guard::Guard;
 use self::service::Service;
 use self::session::FsState;
-use super::state::{Saved, StateError};
 use super::{Device, Fault, Model, Queues, Watcher};
 use crate::config::Share;
 use crate::error::{During, Error, os_result};
 use crate::memory::{self, Memory};
+use crate::state::{Saved, StateError};
 use crate::thread::{event, lock};
 
 /// One for requests that get no reply, and one for the rest.
@@ -234,11 +234,20 @@ impl Device for Fs {
         Ok(())
     }
 
+    fn is_busy(&self) -> bool {
+        self.delegated > 0
+    }
+
+    fn let_go(&mut self) {
+        self.service.guard.session().let_go_of_locks();
+    }
+
+    fn take_up(&mut self) -> Result<(), StateError> {
+        self.service.guard.session().take_locks()
+    }
+
     fn save(&self) -> Result<Saved, StateError> {
-        if self.delegated > 0 {
-            return Err(StateError::Unavailable("the file server is in mid-request"));
-        }
-        Saved::of(&self.service.guard.session().save())
+        Saved::of(&self.service.guard.session().save()?)
     }
 
     fn restore(&mut self, saved: &Saved) -> Result<(), StateError> {
@@ -249,7 +258,7 @@ impl Device for Fs {
         };
         self.service
             .mount(FsOptions::from_bits_truncate(capable))
-            .map_err(|_| StateError::Unavailable("the share cannot be opened"))?;
+            .map_err(|_| StateError::Unavailable("the share cannot be opened".into()))?;
         self.service.guard.session().restore(state)
     }
 }

@@ -46,6 +46,9 @@ pub struct Node {
     host_inode: u64,
     /// As the guest was last told.
     pub mode: u32,
+    /// Restored, and not yet seen here. The files may be a copy, with other inode numbers.
+    #[serde(skip)]
+    unseen: bool,
     #[serde(skip)]
     children: u32,
     #[serde(skip)]
@@ -61,12 +64,12 @@ pub struct Node {
 
 impl Node {
     fn is(&self, attr: &Attr) -> bool {
-        self.host_inode == attr.ino && (self.mode ^ attr.mode) & libc::S_IFMT == 0
+        (self.unseen || self.host_inode == attr.ino) && (self.mode ^ attr.mode) & libc::S_IFMT == 0
     }
 
     /// Notes attributes on their way to the guest.
     pub fn tell(&mut self, attr: &Attr) {
-        (self.host_inode, self.mode) = (attr.ino, attr.mode);
+        (self.host_inode, self.mode, self.unseen) = (attr.ino, attr.mode, false);
         self.freshness.tell(attr);
     }
 }
@@ -158,6 +161,8 @@ impl Nodes {
             self.backend.forget(nobody(), entry.inode, 1);
             return Err(stale());
         }
+        let node = self.get(id)?;
+        (node.host_inode, node.unseen) = (entry.attr.ino, false);
         self.make_live(id, entry.inode)
     }
 
@@ -346,6 +351,18 @@ impl Nodes {
         }
     }
 
+    /// For messages. None if the node or a folder above it has lost its name.
+    pub fn path(&self, mut id: u64) -> Option<String> {
+        let mut names = Vec::new();
+        while id != ROOT_ID && names.len() < MAX_DEPTH {
+            let (parent, name) = self.nodes.get(&id)?.place.as_ref()?;
+            names.push(name.to_string_lossy());
+            id = *parent;
+        }
+        names.reverse();
+        Some(names.join("/"))
+    }
+
     /// The last number given out, and every node but the root.
     pub fn save(&self) -> (u64, Vec<(u64, Node)>) {
         let nodes = self
@@ -361,6 +378,7 @@ impl Nodes {
         self.next_id = Some(next_id).filter(|&id| (ROOT_ID..u64::MAX / 2).contains(&id))?;
         let mut places = Vec::new();
         for (id, mut node) in nodes {
+            node.unseen = true;
             places.extend(node.place.take().map(|place| (id, place)));
             let fits = id <= next_id && self.nodes.len() < self.max_nodes;
             (fits && !self.nodes.contains_key(&id))

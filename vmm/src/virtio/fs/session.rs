@@ -12,7 +12,7 @@ use virtiofsd::passthrough::PassthroughFs;
 use super::locks::{Locks, Request};
 use super::nodes::{Node, Nodes, stale};
 use super::{Limits, errno, nobody};
-use crate::virtio::state::{State, StateError};
+use crate::state::{State, StateError};
 
 /// Others, such as O_PATH and O_TMPFILE, would change what an open does on the host.
 pub const OPEN_FLAGS: u32 = (libc::O_ACCMODE | libc::O_TRUNC | libc::O_SYNC) as u32;
@@ -22,6 +22,8 @@ pub struct Session {
     backend: Arc<PassthroughFs>,
     pub nodes: Nodes,
     locks: Locks,
+    /// Locks that the guest believes it has, and that have yet to be taken on the host.
+    owed: Vec<Request>,
     handles: BTreeMap<u64, Handle>,
     next_handle: u64,
     max_handles: usize,
@@ -67,6 +69,7 @@ impl Session {
         Self {
             nodes: Nodes::new(backend.clone(), limits.nodes, limits.idle_descriptors),
             locks: Locks::new(backend.clone()),
+            owed: Vec::new(),
             backend,
             handles: BTreeMap::new(),
             next_handle: 0,
@@ -87,6 +90,7 @@ impl Session {
 
     pub fn end(&mut self) {
         self.locks = Locks::new(self.backend.clone());
+        self.owed.clear();
         self.backend.destroy();
         self.nodes.clear();
         self.handles.clear();
@@ -226,18 +230,46 @@ impl Session {
         Ok(())
     }
 
-    pub fn save(&self) -> FsState {
-        FsState {
+    pub fn let_go_of_locks(&mut self) {
+        let held = self.locks.save();
+        for &(mut request) in held.iter().filter(|request| request.owner.is_none()) {
+            request.range.kind = libc::F_UNLCK;
+            let _ = self.set_lock(request);
+        }
+        // Record locks end with their descriptors.
+        self.locks = Locks::new(self.backend.clone());
+        self.owed.extend(held);
+    }
+
+    pub fn take_locks(&mut self) -> Result<(), StateError> {
+        for request in std::mem::take(&mut self.owed) {
+            self.set_lock(request).map_err(|error| {
+                let node = self.handle(request.handle).map_or(0, |handle| handle.node);
+                let path = self.nodes.path(node).unwrap_or_default();
+                StateError::Unavailable(format!(
+                    "the guest's lock on {path:?} cannot be taken: {error}"
+                ))
+            })?;
+        }
+        Ok(())
+    }
+
+    pub fn save(&self) -> Result<FsState, StateError> {
+        let handles = || self.handles.iter();
+        if handles().any(|(_, handle)| self.nodes.path(handle.node).is_none()) {
+            let reason = "the guest has a deleted file open, which could not be opened again; \
+                          put such files in a tmpfs";
+            return Err(StateError::Unavailable(reason.into()));
+        }
+        Ok(FsState {
             capable: self.capable.map(|capable| capable.bits()),
             nodes: self.nodes.save(),
             next_handle: self.next_handle,
-            locks: self.locks.save(),
-            handles: self
-                .handles
-                .iter()
+            locks: [self.locks.save(), self.owed.clone()].concat(),
+            handles: handles()
                 .map(|(&id, handle)| (id, handle.node, handle.flags))
                 .collect(),
-        }
+        })
     }
 
     /// Follows [`begin`](Self::begin), if the share was mounted.
@@ -254,15 +286,21 @@ impl Session {
             }
             let opened = self
                 .open(node, flags & OPEN_FLAGS & !libc::O_TRUNC as u32)
-                .map_err(|_| StateError::Unavailable("a file that the guest has open is gone"))?;
+                .map_err(|error| {
+                    let path = self.nodes.path(node).unwrap_or_default();
+                    let cause = match error.raw_os_error() {
+                        Some(libc::ESTALE) => "it is gone".to_owned(),
+                        _ => error.to_string(),
+                    };
+                    StateError::Unavailable(format!(
+                        "cannot open the guest's file {path:?} again: {cause}"
+                    ))
+                })?;
             let handle = self.handles.remove(&opened).ok_or_else(damaged)?;
             self.handles.insert(id, handle);
         }
-        let retaken = state
-            .locks
-            .into_iter()
-            .try_for_each(|lock| self.set_lock(lock));
-        retaken.map_err(|_| StateError::Unavailable("a lock that the guest holds cannot be taken"))
+        self.owed = state.locks;
+        Ok(())
     }
 }
 

@@ -10,10 +10,10 @@ use std::io::{Read, Write};
 use serde::{Deserialize, Serialize};
 use vmm_sys_util::epoll::EventSet;
 
-use super::state::{Saved, State, StateError};
 use super::{Device, Fault, Model, Queues, Watcher};
 use crate::config::Nic;
 use crate::error::{During, Error};
+use crate::state::{Saved, State, StateError};
 
 const RX: usize = 0;
 const TX: usize = 1;
@@ -52,11 +52,9 @@ struct Link {
     outgoing: Vec<u8>,
 }
 
-/// A packet that waited is lost, as on any network.
+/// A packet that waited is lost, as on any network. The tap and its address are the new host's.
 #[derive(Serialize, Deserialize)]
-struct NetState {
-    mac: Option<[u8; 6]>,
-}
+struct NetState;
 
 impl State for NetState {
     const KIND: &str = "virtio-net";
@@ -217,15 +215,10 @@ impl Device for Net {
     }
 
     fn save(&self) -> Result<Saved, StateError> {
-        Saved::of(&NetState { mac: self.mac() })
+        Saved::of(&NetState)
     }
 
     fn restore(&mut self, saved: &Saved) -> Result<(), StateError> {
-        if saved.open::<NetState>()?.mac != self.mac() {
-            return Err(StateError::Unavailable(
-                "a network slot does not hold the interface that it held",
-            ));
-        }
-        Ok(())
+        saved.open().map(|NetState| ())
     }
 }

@@ -120,7 +120,6 @@ fn a_slot_is_filled_emptied_and_filled_again() {
         driver.transport.with(Net::detach).unwrap();
         assert!(wire.send(b"the tap is closed").is_err());
         assert_eq!(transmit(&mut driver, &wire, &[0; 60]), None);
-        assert!(driver.transport.restore(&saved).is_err());
     }
     assert!(driver.transport.with(Net::detach).is_err());
 }

@@ -19,10 +19,10 @@ use vmm_sys_util::epoll::EventSet;
 use self::connection::Connection;
 use self::packet::*;
 use super::buffers::Buffers;
-use super::state::{Saved, State, StateError};
 use super::{Device, Fault, Model, Queues, Watcher};
 use crate::config;
 use crate::error::{During, Error};
+use crate::state::{Saved, State, StateError};
 
 const RX: usize = 0;
 const TX: usize = 1;

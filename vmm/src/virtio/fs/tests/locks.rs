@@ -146,3 +146,30 @@ fn fuzz_lock_ranges() {
         }
     });
 }
+
+#[test]
+fn locks_pass_to_a_successor_and_are_not_shared_with_it() {
+    for owner in [None, Some(1)] {
+        let folder = scratch();
+        let mut old = Client::new(&folder);
+        let (_, fh) = old.create(ROOT, "file", 0o644).unwrap();
+        old.set(fh, owner, F_WRLCK, 0, 0).unwrap();
+        let successor = |old: &Client| {
+            let mut new = Client::unmounted(folder.path(), File::open("/proc/self/fd").unwrap());
+            new.driver.transport.pause().unwrap();
+            new.driver.resume(&old.driver);
+            new
+        };
+        let refusal = successor(&old).driver.transport.take_up().unwrap_err();
+        assert!(
+            refusal.to_string().contains("lock on \"file\""),
+            "{refusal}"
+        );
+
+        let new = successor(&old);
+        old.driver.transport.let_go();
+        new.driver.transport.take_up().unwrap();
+        old.driver.transport.resume();
+        assert!(old.driver.settle().is_err());
+    }
+}

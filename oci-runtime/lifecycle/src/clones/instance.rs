@@ -1,0 +1,89 @@
+//! One VM of a nursery.
+
+use std::io::{self, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::thread;
+
+use runxc_protocol::{Request, Session};
+
+use super::Nursery;
+use super::process::Order;
+use crate::error::{Context, Error, Result};
+use crate::monitor::{self, Client, TIME_LIMIT};
+use crate::network::{Bridge, Lease};
+
+/// It is killed when dropped.
+pub struct Instance {
+    nursery: Arc<Nursery>,
+    serial: u64,
+    pub(super) monitor: Client,
+    lease: Option<Lease>,
+}
+
+impl Instance {
+    pub(super) fn new(nursery: Arc<Nursery>, serial: u64, monitor: Client) -> Self {
+        Self {
+            nursery,
+            serial,
+            monitor,
+            lease: None,
+        }
+    }
+
+    /// A connection to a TCP port on the guest's loopback.
+    pub fn dial(&self, port: u16) -> Result<UnixStream> {
+        self.monitor.dial(port)
+    }
+
+    pub(super) fn join(&mut self, bridge: Option<&Arc<Bridge>>) -> Result<()> {
+        let Some(bridge) = bridge else { return Ok(()) };
+        let lease = self.lease.insert(bridge.lease().map_err(Error::flatten)?);
+        let network = lease.connect(&self.monitor).map_err(Error::flatten)?;
+        let mut connection = self.monitor.guest(TIME_LIMIT)?;
+        monitor::call(&mut connection, &Request::SetNetwork(network)).map(drop)
+    }
+
+    /// Makes the request that keeps the container alive, and copies its output from then on.
+    pub(super) fn attend(
+        &self,
+        request: impl FnOnce(u64) -> Result<Request>,
+        on_end: impl FnOnce(String) + Send + 'static,
+    ) -> Result<()> {
+        let mut connection = self.monitor.guest(TIME_LIMIT)?;
+        let answer = monitor::call(&mut connection, &request(self.serial)?);
+        answer.map_err(|error| self.monitor.explain(error))?;
+        let attend = || {
+            let mut session = Session::new(connection)?;
+            session.output(1, Log)?;
+            thread::Builder::new().spawn(move || {
+                on_end(match session.wait(|| {}) {
+                    Ok(exit) => format!("its command exited with status {}", exit.status()),
+                    Err(_) => "its VM ended".to_owned(),
+                });
+            })
+        };
+        attend().map(drop).context("cannot start a thread")
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        // A monitor that the guest has taken over would not end by itself.
+        let _ = self.nursery.channel.send(&Order::End(self.serial));
+    }
+}
+
+/// Stderr, whose failure is no reason to break the command's pipe.
+struct Log;
+
+impl Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let _ = io::stderr().write_all(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

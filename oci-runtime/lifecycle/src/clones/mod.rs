@@ -1,0 +1,149 @@
+//! Many VMs from one warm container, at the least cost: no engine, no record and no stand-in.
+//!
+//! A [`Nursery`] is a small process that forks a jailed monitor for each VM. The caller talks to
+//! the guests itself, from any thread, and all of them end when it does.
+
+mod instance;
+mod layers;
+mod process;
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use runxc_protocol::{self as protocol, Descriptor, Request};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+
+pub use self::instance::Instance;
+use self::process::Order;
+use crate::config::{self, Plan, Shape, UserNamespace};
+use crate::error::{Context, Error, Result};
+use crate::hooks::Stage;
+use crate::monitor::{self, Client, TIME_LIMIT};
+use crate::network::Bridge;
+use crate::sys::channel::Channel;
+use crate::sys::{fork, privileges};
+use crate::{Settings, manifest};
+
+/// The container's name in each guest.
+const NAME: &str = "function";
+
+pub struct Nursery {
+    channel: Channel,
+    turn: Mutex<()>,
+    guest: protocol::Container,
+    ram: u64,
+}
+
+impl Nursery {
+    /// `config` is the text of a config.json, and `scratch` how many bytes each VM may write to its
+    /// root. This forks, and fails in a process that has several threads.
+    pub fn start(config: &[u8], bundle: &Path, scratch: u64) -> Result<Arc<Self>> {
+        if !privileges::is_host_root() {
+            return Err(Error::Failed("only root can make clones".into()));
+        }
+        let settings = Settings::load()?;
+        let plan = Plan::new(config::parse(config, "config.json")?, bundle, &settings)?;
+        if Stage::ALL
+            .iter()
+            .any(|stage| !stage.of(&plan.hooks).is_empty())
+            || !matches!(plan.namespaces.user, UserNamespace::Inherited)
+        {
+            let reason = "clones have no engine";
+            return Err(Error::refused("a hook or a user namespace", reason));
+        }
+        let shape = Shape::of(&plan, &settings)?;
+        let mut guest = plan.for_guest(NAME, &shape)?;
+        let streams = [Descriptor::Null, Descriptor::Output, Descriptor::SameAs(1)];
+        guest.process.stdio.descriptors = streams.into();
+
+        let (channel, other_end) = Channel::pair().context("cannot make a socket")?;
+        let ram = shape.ram;
+        let process = process::Process::prepare(other_end, plan, shape, scratch, &settings)?;
+        fork::fork(|| process.run()).context("cannot fork")?;
+        channel
+            .set_time_limit(TIME_LIMIT)
+            .context("cannot set a time limit")?;
+        Ok(Arc::new(Self {
+            channel,
+            turn: Mutex::new(()),
+            guest,
+            ram,
+        }))
+    }
+
+    /// Boots the VM that is to become the template, and starts its command. The output of this and
+    /// of each clone goes to the caller's stderr, and `on_end` hears why it ended.
+    pub fn boot(
+        self: &Arc<Self>,
+        bridge: Option<&Arc<Bridge>>,
+        on_end: impl FnOnce(String) + Send + 'static,
+    ) -> Result<Instance> {
+        let mut instance = self.fork_monitor()?;
+        instance.monitor.hold()?;
+        instance.join(bridge)?;
+        instance.attend(
+            |_| Ok(Request::Create(Box::new(self.guest.clone()))),
+            on_end,
+        )?;
+        let mut connection = instance.monitor.guest(TIME_LIMIT)?;
+        monitor::call(&mut connection, &Request::Start { id: NAME.into() })?;
+        Ok(instance)
+    }
+
+    /// Ends the booted VM, and keeps its memory and files for the clones.
+    pub fn keep(&self, template: Instance) -> Result<()> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = File::from(memfd_create("template", flags).context("cannot make a template")?);
+        let _suspension = template.monitor.suspend(NAME.into(), true)?;
+        template.monitor.save(&file, self.ram, Vec::new())?;
+        let all = SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL;
+        fcntl_add_seals(&file, all).context("cannot seal the template")?;
+        self.order(&Order::Keep, Some(file.as_fd())).map(drop)
+    }
+
+    /// A clone of the template, with a hostname of its own that ends in its serial number.
+    pub fn spawn(
+        self: &Arc<Self>,
+        bridge: Option<&Arc<Bridge>>,
+        on_end: impl FnOnce(String) + Send + 'static,
+    ) -> Result<Instance> {
+        let mut instance = self.fork_monitor()?;
+        instance.monitor.load()?;
+        instance.monitor.resume()?;
+        instance.join(bridge)?;
+        let stem = self.guest.hostname.as_deref().unwrap_or(NAME);
+        let hostname = |serial| format!("{}-{serial}", &stem[..stem.floor_char_boundary(42)]);
+        let request = |serial| manifest::attachment(NAME.into(), Some(hostname(serial)));
+        instance.attend(request, on_end)?;
+        Ok(instance)
+    }
+
+    fn fork_monitor(self: &Arc<Self>) -> Result<Instance> {
+        let (ours, theirs) = Channel::pair().context("cannot make a socket")?;
+        let serial = self.order(&Order::Fork, Some(theirs.as_fd()))?;
+        Ok(Instance::new(self.clone(), serial, Client::new(ours)?))
+    }
+
+    fn order(&self, order: &Order, fd: Option<BorrowedFd>) -> Result<u64> {
+        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let answer = self
+            .channel
+            .send_with(order, fd)
+            .and_then(|()| self.channel.receive());
+        let answer: Result<u64, String> =
+            answer.context("the process that makes clones has failed")?;
+        answer.map_err(Error::Failed)
+    }
+
+    /// Kills every VM, and returns once nothing is left of them.
+    pub fn close(&self) -> Result<()> {
+        self.order(&Order::Close, None).map(drop)
+    }
+
+    /// Whether no clone can be made any more, because the process that forks them has ended.
+    pub fn is_lost(&self) -> bool {
+        self.channel.send(&Order::End(0)).is_err()
+    }
+}

@@ -1,0 +1,218 @@
+//! The source's side.
+
+use std::io::{Read, Write};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::pace::Pace;
+use super::storage::Storage;
+use super::wire::{self, Message, Offer, Wire};
+use crate::error::{Context, Error, Result};
+use crate::monitor::{Client, TIME_LIMIT, Tray};
+use crate::network::identity;
+use crate::store::Lock;
+use crate::{Container, Status};
+
+/// A slowed guest runs for its share of each of these.
+const THROTTLE_PERIOD: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Strategy {
+    /// Copies while the guest runs, until the rest would take about this long.
+    Live { downtime: Duration },
+    /// Stops the guest first, and so sends each page once.
+    StopAndCopy,
+}
+
+/// How far a migration has got.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Pass {
+    /// From 1.
+    pub number: u32,
+    /// Whether the guest is stopped.
+    pub is_last: bool,
+    pub bytes_sent: u64,
+    pub bytes_left: u64,
+    /// The share of its time that the guest is held back, in percent.
+    pub throttle: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Report {
+    pub last_pass: Pass,
+    /// From stopping the guest here until word came that it runs there.
+    pub downtime: Duration,
+}
+
+struct Sender<'a, L> {
+    wire: Wire<L>,
+    monitor: Client,
+    tray: Tray,
+    pass: Pass,
+    show: &'a mut dyn FnMut(Pass),
+}
+
+impl Container {
+    /// Moves the container to the [`Runtime::receive`](crate::Runtime::receive) at the other end
+    /// of `link`, which must time out by itself, and then removes it here. After
+    /// [`Error::Unsettled`] it is paused here; after any other error it runs on.
+    pub fn send(
+        &mut self,
+        link: impl Read + Write,
+        strategy: Strategy,
+        show: &mut dyn FnMut(Pass),
+    ) -> Result<Report> {
+        let lock = self.lock_for("move", &[Status::Running])?;
+        let plan = self.plan()?;
+        let offer = Offer {
+            manifest: serde_json::to_value(self.manifest(&plan)?).map_err(Error::flatten)?,
+            storage: Storage::of(&plan)?,
+            network: identity::read(&self.network_namespace()?).map_err(Error::flatten)?,
+        };
+        let addresses = identity::addresses_of(&offer.network);
+        let mut sender = Sender {
+            wire: Wire::new(link),
+            monitor: Client::connect(&self.folder.monitor_socket(), TIME_LIMIT)?,
+            tray: Tray::new().context("cannot make a buffer")?,
+            pass: Pass::default(),
+            show,
+        };
+        sender.begin(offer)?;
+        if let Strategy::Live { downtime } = strategy {
+            let brake = Client::connect(&self.folder.monitor_socket(), TIME_LIMIT)?;
+            thread::scope(|scope| {
+                let (throttles, changes) = mpsc::channel();
+                let builder = thread::Builder::new();
+                let spawned = builder.spawn_scoped(scope, || hold_back(&brake, changes));
+                spawned.context("cannot start a thread")?;
+                sender.copy_live(Pace::new(downtime), &throttles)
+            })?;
+        }
+
+        let _suspension = sender.monitor.suspend(self.guest_name(), false)?;
+        let stopped = Instant::now();
+        sender.monitor.rescan(true)?;
+        sender.copy(true)?;
+        sender.expect_ready()?;
+
+        (self.record.is_handed_over, self.record.departing) = (true, addresses);
+        self.set_status(Status::Paused, &lock)?;
+        self.hand_over_through(&mut sender, &lock)?;
+        let downtime = stopped.elapsed();
+        // It runs there, whatever happens here.
+        if let Err(error) = self.retire().and_then(|()| self.destroy(&lock)) {
+            log::warn!("the container has moved, but is not yet deleted here: {error}");
+        }
+        Ok(Report {
+            last_pass: sender.pass,
+            downtime,
+        })
+    }
+
+    fn hand_over_through(
+        &mut self,
+        sender: &mut Sender<impl Read + Write>,
+        lock: &Lock,
+    ) -> Result<()> {
+        let wire = &mut sender.wire;
+        let refusal = match sender.monitor.commit() {
+            Err(error) => error,
+            Ok(()) => match wire.send(&Message::Go).and_then(|()| wire.message()) {
+                Ok(Message::Running) => return Ok(()),
+                Ok(Message::Refused(reason)) => refused(&reason),
+                other => {
+                    return Err(Error::Unsettled {
+                        id: self.record.id.clone(),
+                        cause: other.err().unwrap_or_else(wire::unexpected).to_string(),
+                    });
+                }
+            },
+        };
+        self.take_back(lock).and(Err(refusal))
+    }
+
+    /// Lets a container run again that was paused for a hand-over.
+    pub(crate) fn take_back(&mut self, lock: &Lock) -> Result<()> {
+        Client::connect(&self.folder.monitor_socket(), TIME_LIMIT)?.resume()?;
+        (self.record.is_handed_over, self.record.departing) = (false, Vec::new());
+        self.set_status(Status::Running, lock)
+    }
+}
+
+impl<L: Read + Write> Sender<'_, L> {
+    /// Returns once the destination has found itself fit, its CPU included.
+    fn begin(&mut self, offer: Offer) -> Result<()> {
+        self.wire.send(&Message::Version(wire::VERSION))?;
+        self.expect_ready()?;
+        self.wire.send(&Message::Offer(Box::new(offer)))?;
+        self.expect_ready()?;
+        self.monitor.export(true)?;
+        let mut processor = Vec::new();
+        self.monitor.collect(&self.tray, &mut processor)?;
+        self.wire.send_batch(&processor)?;
+        self.expect_ready()
+    }
+
+    fn copy_live(&mut self, mut pace: Pace, throttles: &mpsc::Sender<u32>) -> Result<()> {
+        loop {
+            let (start, before) = (Instant::now(), self.wire.bytes_sent);
+            self.copy(false)?;
+            self.wire.send(&Message::Sync)?;
+            self.expect_ready()?;
+            let changed = self.monitor.rescan(false)?;
+            if !pace.goes_on(self.wire.bytes_sent - before, start.elapsed(), changed) {
+                return Ok(());
+            }
+            self.pass.throttle = pace.throttle();
+            let _ = throttles.send(pace.throttle());
+        }
+    }
+
+    fn copy(&mut self, is_last: bool) -> Result<()> {
+        (self.pass.number, self.pass.is_last) = (self.pass.number + 1, is_last);
+        let (mut batch, mut left_before) = (Vec::new(), u64::MAX);
+        loop {
+            let progress = self.monitor.collect(&self.tray, &mut batch)?;
+            if progress.left > 0 && progress.left >= left_before {
+                return Err(Error::Failed("the VM's monitor makes no progress".into()));
+            }
+            left_before = progress.left;
+            self.wire.send_batch(&batch)?;
+            (self.pass.bytes_sent, self.pass.bytes_left) = (self.wire.bytes_sent, progress.left);
+            (self.show)(self.pass);
+            if progress.is_complete || (!is_last && progress.left == 0) {
+                return Ok(());
+            }
+        }
+    }
+
+    fn expect_ready(&mut self) -> Result<()> {
+        match self.wire.message()? {
+            Message::Ready => Ok(()),
+            Message::Refused(reason) => Err(refused(&reason)),
+            _ => Err(wire::unexpected()),
+        }
+    }
+}
+
+fn refused(reason: &str) -> Error {
+    Error::Failed(format!("the destination refuses: {reason}"))
+}
+
+/// Each stall ends by itself, so a guest is not left slow if this process is killed.
+fn hold_back(monitor: &Client, changes: Receiver<u32>) {
+    let mut throttle = 0;
+    loop {
+        match changes.recv_timeout(THROTTLE_PERIOD) {
+            Ok(percent) => throttle = percent,
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return,
+        }
+        if throttle > 0 && monitor.stall(THROTTLE_PERIOD * throttle / 100).is_err() {
+            return;
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Gives a VM out: its memory, in as many passes as the caller likes, and then its state.
+
+use std::collections::VecDeque;
+
+use vm_memory::{Bytes, GuestMemory, GuestMemoryRegion};
+
+use super::batch::{HEADER_LEN, MAX_BATCH, Piece};
+use super::{machine, populated};
+use crate::error::{During, Error};
+use crate::memory::{self, PAGE};
+use crate::pages::{self, PageSet};
+use crate::thread::lock;
+use crate::vm::Vm;
+
+/// So that a batch returns soon, even among pages of zeros.
+const MAX_LOOKED_AT: usize = 8192;
+const ZEROS: [u8; PAGE as usize] = [0; PAGE as usize];
+
+/// A VM has at most one at a time. Dropping it leaves the VM as it is, paused or not.
+pub struct Export {
+    vm: Vm,
+    is_tracking: bool,
+    processor: Option<Vec<u8>>,
+    pending: PageSet,
+    /// No pending page lies below this one.
+    cursor: u64,
+    given: PageSet,
+    state: Option<VecDeque<u8>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Progress {
+    /// The bytes of memory that this pass has yet to look at.
+    pub left: u64,
+    /// Whether that was the very last batch.
+    pub is_complete: bool,
+}
+
+impl Vm {
+    /// Pauses the VM, and gives it out in one pass. A failure leaves it paused.
+    pub fn export(&self) -> Result<Export, Error> {
+        self.pause()?;
+        let mut export = Export::new(self, false)?;
+        export.finish()?;
+        Ok(export)
+    }
+
+    /// Gives out the memory of a VM that runs on, and notes what it changes meanwhile.
+    pub fn export_live(&self) -> Result<Export, Error> {
+        Export::new(self, true)
+    }
+
+    fn track_writes(&self, on: bool) -> Result<(), Error> {
+        self.0.bus.virtio.iter().for_each(|device| device.track(on));
+        // SAFETY: each vCPU's thread holds the bus, and that holds the memory.
+        unsafe { memory::register(&self.0.bus.memory, &self.0.kvm, on) }
+    }
+}
+
+impl Export {
+    fn new(vm: &Vm, is_tracking: bool) -> Result<Self, Error> {
+        let pages = memory::pages(&vm.0.bus.memory);
+        let mut export = Self {
+            vm: vm.clone(),
+            is_tracking,
+            processor: Some(machine::describe_processor(vm)?),
+            pending: PageSet::new(pages),
+            cursor: 0,
+            given: PageSet::new(pages),
+            state: None,
+        };
+        // First, so that no write falls between the two.
+        if is_tracking {
+            vm.track_writes(true)?;
+        }
+        match &vm.0.page_map {
+            Some(page_map) => populated::add_to(&mut export.pending, &vm.0.bus.memory, page_map)
+                .during("find the memory that the guest uses")?,
+            None => export.pending.insert(0..pages),
+        }
+        for extent in lock(&vm.0.mapped).iter() {
+            export.pending.insert(extent.clone());
+        }
+        Ok(export)
+    }
+
+    /// Begins another pass, over what has changed. Returns its size in bytes.
+    pub fn rescan(&mut self) -> Result<u64, Error> {
+        if self.is_tracking {
+            for (slot, region) in (0..).zip(self.vm.0.bus.memory.iter()) {
+                let log = self.vm.0.kvm.get_dirty_log(slot, region.size());
+                let first = pages::number_of(region.start_addr().0);
+                self.pending
+                    .insert_bitmap(first, &log.during("read KVM's log of writes")?);
+            }
+            for device in &self.vm.0.bus.virtio {
+                device.collect_writes(&mut self.pending);
+            }
+        }
+        self.cursor = 0;
+        Ok(self.pending.count() * PAGE)
+    }
+
+    /// Pauses the VM, and begins the last pass, which ends with the state.
+    pub fn finish(&mut self) -> Result<u64, Error> {
+        self.vm.pause()?;
+        self.state = Some(machine::save(&self.vm)?.into());
+        self.rescan()
+    }
+
+    /// Replaces `batch` with the next one, which may be empty.
+    pub fn next_batch(&mut self, batch: &mut Vec<u8>) -> Result<Progress, Error> {
+        batch.clear();
+        if let Some(processor) = self.processor.take() {
+            Piece::Processor(&processor).append_to(batch);
+        } else {
+            self.add_pages(batch)?;
+        }
+        let left = self.pending.count() * PAGE;
+        let mut is_complete = false;
+        if let Some(state) = self.state.as_mut().filter(|_| left == 0) {
+            let room = MAX_BATCH.saturating_sub(batch.len() + 2 * HEADER_LEN);
+            let part: Vec<u8> = state.drain(..room.min(state.len())).collect();
+            is_complete = room > 0 && state.is_empty();
+            if room > 0 {
+                Piece::State(&part).append_to(batch);
+            }
+            if is_complete {
+                Piece::End.append_to(batch);
+            }
+        }
+        Ok(Progress { left, is_complete })
+    }
+
+    fn add_pages(&mut self, batch: &mut Vec<u8>) -> Result<(), Error> {
+        let mut content = ZEROS;
+        for _ in 0..MAX_LOOKED_AT {
+            if batch.len() + HEADER_LEN + content.len() > MAX_BATCH {
+                break;
+            }
+            let Some(page) = self.pending.pop(self.cursor) else {
+                break;
+            };
+            self.cursor = page;
+            let memory = &self.vm.0.bus.memory;
+            memory
+                .read_slice(&mut content, pages::address_of(page))
+                .map_err(std::io::Error::other)
+                .during("read the guest's memory")?;
+            if content != ZEROS {
+                self.given.insert(page..page + 1);
+                Piece::Page(page, &content).append_to(batch);
+            } else if self.given.contains(page) {
+                Piece::Zeros(page).append_to(batch);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Export {
+    fn drop(&mut self) {
+        if self.is_tracking {
+            let _ = self.vm.track_writes(false);
+        }
+    }
+}

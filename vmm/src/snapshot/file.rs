@@ -1,0 +1,211 @@
+//! The snapshot file: a header, the memory in use, and an index. docs/snapshots.md has the layout.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use crc32fast::Hasher;
+use serde::{Deserialize, Serialize};
+
+use super::batch::{self, MAX_BATCH, Piece};
+use super::max_state;
+use crate::error::{During, Error};
+use crate::memory::PAGE;
+use crate::state::StateError;
+
+const MAGIC: [u8; 8] = *b"RUNXCSNP";
+const VERSION: u32 = 1;
+const MAX_INDEX: u64 = 1 << 30;
+/// Each extent is a mapping of its own, so one spans shorter gaps than these, as holes.
+const MIN_GAP: u64 = 64;
+const MAX_EXTENTS: u64 = 4096;
+const WRITING: &str = "write the snapshot";
+const READING: &str = "read the snapshot";
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Index {
+    #[serde(with = "serde_bytes")]
+    label: Vec<u8>,
+    pub pages: u64,
+    /// In ascending order, as they follow the header.
+    extents: Vec<Range<u64>>,
+    memory_checksum: u32,
+    #[serde(with = "serde_bytes")]
+    pub processor: Vec<u8>,
+    #[serde(with = "serde_bytes")]
+    pub state: Vec<u8>,
+}
+
+/// Turns the batches of [`Vm::export`](crate::Vm::export) into a snapshot.
+pub struct SnapshotWriter<'a> {
+    file: BufWriter<&'a File>,
+    index: Index,
+    checksum: Hasher,
+}
+
+impl<'a> SnapshotWriter<'a> {
+    /// The file must be empty. Until the last batch it has no header, and so is no snapshot.
+    /// `memory` is the VM's, in bytes, and `label` is the caller's to fill.
+    pub fn new(file: &'a File, memory: u64, label: Vec<u8>) -> Result<Self, Error> {
+        let mut file = BufWriter::with_capacity(MAX_BATCH, file);
+        file.seek(SeekFrom::Start(PAGE)).during(WRITING)?;
+        Ok(Self {
+            file,
+            index: Index {
+                label,
+                pages: memory / PAGE,
+                ..Index::default()
+            },
+            checksum: Hasher::new(),
+        })
+    }
+
+    /// Returns whether that batch was the last.
+    pub fn accept(&mut self, batch: &[u8]) -> Result<bool, Error> {
+        let limit = max_state(self.index.pages);
+        for piece in batch::parse(batch, self.index.pages)? {
+            let next = self.index.extents.last().map_or(0, |extent| extent.end);
+            match piece {
+                Piece::Processor(bytes) => self.index.processor = bytes.into(),
+                Piece::Page(page, bytes) if page >= next => {
+                    self.add_page(page, bytes).during(WRITING)?;
+                }
+                Piece::State(part) if self.index.state.len() <= limit => {
+                    self.index.state.extend_from_slice(part);
+                }
+                Piece::End => return self.finish().during(WRITING).map(|()| true),
+                _ => return Err(batch::damaged().into()),
+            }
+        }
+        Ok(false)
+    }
+
+    fn add_page(&mut self, page: u64, bytes: &[u8]) -> io::Result<()> {
+        let spanned = MIN_GAP.max(self.index.pages / MAX_EXTENTS);
+        match self.index.extents.last_mut() {
+            Some(extent) if page - extent.end < spanned => {
+                let gap = page - extent.end;
+                if gap > 0 {
+                    self.file.seek(SeekFrom::Current((gap * PAGE) as i64))?;
+                    (0..gap).for_each(|_| self.checksum.update(&[0; PAGE as usize]));
+                }
+                extent.end = page + 1;
+            }
+            _ => self.index.extents.push(page..page + 1),
+        }
+        self.checksum.update(bytes);
+        self.file.write_all(bytes)
+    }
+
+    fn finish(&mut self) -> io::Result<()> {
+        self.index.memory_checksum = self.checksum.clone().finalize();
+        let index = postcard::to_stdvec(&self.index).map_err(io::Error::other)?;
+        let place = [self.file.stream_position()?, index.len() as u64].map(u64::to_le_bytes);
+        self.file.write_all(&index)?;
+        self.file.flush()?;
+        let header = [
+            &MAGIC[..],
+            &VERSION.to_le_bytes(),
+            &index_checksum(place.as_flattened(), &index).to_le_bytes(),
+            place.as_flattened(),
+        ];
+        self.file.get_ref().write_all_at(&header.concat(), 0)
+    }
+}
+
+fn index_checksum(place: &[u8], index: &[u8]) -> u32 {
+    let mut checksum = Hasher::new();
+    checksum.update(place);
+    checksum.update(index);
+    checksum.finalize()
+}
+
+/// A snapshot whose checksums hold. The file must not change while a VM has it loaded.
+pub struct Snapshot {
+    pub(super) file: File,
+    pub(super) index: Index,
+}
+
+impl Snapshot {
+    /// Reads all of the file, to check it.
+    pub fn open(file: File) -> Result<Self, Error> {
+        let len = file.metadata().during(READING)?.len();
+        let mut header = [0; 32];
+        let start = &mut header[..len.min(32) as usize];
+        file.read_exact_at(start, 0).during(READING)?;
+        if !MAGIC.starts_with(&start[..start.len().min(MAGIC.len())]) {
+            return Err(StateError::Foreign.into());
+        }
+        let field = |at: usize, len: usize| {
+            let bytes = header[at..at + len].iter().rev();
+            bytes.fold(0, |value, &byte| value << 8 | u64::from(byte))
+        };
+        let (version, checksum) = (field(8, 4) as u32, field(12, 4) as u32);
+        let (offset, size) = (field(16, 8), field(24, 8));
+        if version > VERSION {
+            let (found, known) = (version, VERSION);
+            return Err(StateError::Newer { found, known }.into());
+        }
+        let needed = offset.saturating_add(size).max(PAGE);
+        if len < needed {
+            return Err(StateError::CutShort { len, needed }.into());
+        }
+        let corrupt = |part| Error::from(StateError::Corrupt(part));
+        if version != VERSION || len > needed || size > MAX_INDEX {
+            return Err(corrupt("header"));
+        }
+        let mut index = vec![0; size as usize];
+        file.read_exact_at(&mut index, offset).during(READING)?;
+        let index = (index_checksum(&header[16..], &index) == checksum)
+            .then(|| postcard::from_bytes::<Index>(&index).ok())
+            .flatten()
+            .filter(|index| index.end_of_memory() == Some(offset))
+            .ok_or_else(|| corrupt("index"))?;
+        if memory_checksum(&file, offset).during(READING)? != index.memory_checksum {
+            return Err(corrupt("memory"));
+        }
+        Ok(Self { file, index })
+    }
+
+    pub fn label(&self) -> &[u8] {
+        &self.index.label
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// Each run of pages, with its offset in the file.
+    pub(super) fn extents(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
+        self.index.extents.iter().scan(PAGE, |next, extent| {
+            let offset = *next;
+            *next += (extent.end - extent.start) * PAGE;
+            Some((extent.clone(), offset))
+        })
+    }
+}
+
+impl Index {
+    /// None if the extents are out of order, or out of the memory.
+    fn end_of_memory(&self) -> Option<u64> {
+        let (mut next, mut stored) = (0, 1u64);
+        for extent in &self.extents {
+            (next <= extent.start && !extent.is_empty() && extent.end <= self.pages)
+                .then_some(())?;
+            next = extent.end;
+            stored = stored.checked_add(extent.end - extent.start)?;
+        }
+        stored.checked_mul(PAGE)
+    }
+}
+
+fn memory_checksum(file: &File, end: u64) -> io::Result<u32> {
+    let (mut checksum, mut buffer) = (Hasher::new(), vec![0; MAX_BATCH]);
+    for offset in (PAGE..end).step_by(MAX_BATCH) {
+        let part = &mut buffer[..(end - offset).min(MAX_BATCH as u64) as usize];
+        file.read_exact_at(part, offset)?;
+        checksum.update(part);
+    }
+    Ok(checksum.finalize())
+}

@@ -1,0 +1,100 @@
+//! Fills a blank VM, from batches or from a snapshot. The calling thread must not be confined yet.
+
+use std::io;
+use std::os::fd::AsRawFd;
+
+use vm_memory::{Bytes, GuestMemory};
+
+use super::batch::{self, Piece};
+use super::{Snapshot, machine, max_state};
+use crate::error::{During, Error};
+use crate::memory::{self, PAGE};
+use crate::pages;
+use crate::state::StateError;
+use crate::thread::lock;
+use crate::vm::Vm;
+
+pub struct Import {
+    vm: Vm,
+    has_processor: bool,
+    state: Vec<u8>,
+}
+
+impl Vm {
+    /// The share must hold the guest's files by the last batch. Their locks wait for
+    /// [`take_locks`](Self::take_locks), as the source may still have them.
+    pub fn import(&self) -> Import {
+        Import {
+            vm: self.clone(),
+            has_processor: false,
+            state: Vec::new(),
+        }
+    }
+
+    /// Maps the snapshot's memory, to be read when it is touched and copied when it is written.
+    /// The share must hold the guest's files.
+    pub fn load(&self, snapshot: &Snapshot) -> Result<(), Error> {
+        let memory = &self.0.bus.memory;
+        if snapshot.index.pages != memory::pages(memory) {
+            return Err(StateError::Damaged("the memory").into());
+        }
+        machine::assume_processor(self, &snapshot.index.processor)?;
+        for (extent, mut offset) in snapshot.extents() {
+            for part in pages::within_regions(extent.clone()) {
+                let len = (part.end - part.start) * PAGE;
+                let slice = memory.get_slice(pages::address_of(part.start), len as usize);
+                let slice = slice.map_err(|_| StateError::Damaged("the memory"))?;
+                // SAFETY: replaces a part of the guest's memory, to which no reference exists.
+                let mapped = unsafe {
+                    libc::mmap(
+                        slice.ptr_guard_mut().as_ptr().cast(),
+                        slice.len(),
+                        libc::PROT_READ | libc::PROT_WRITE,
+                        libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE,
+                        snapshot.file.as_raw_fd(),
+                        offset as i64,
+                    )
+                };
+                if mapped == libc::MAP_FAILED {
+                    return Err(io::Error::last_os_error()).during("map the snapshot");
+                }
+                offset += len;
+            }
+            lock(&self.0.mapped).push(extent);
+        }
+        self.0.paging.apply(memory)?;
+        machine::restore(self, &snapshot.index.state)?;
+        self.take_locks()
+    }
+}
+
+impl Import {
+    /// Returns whether that batch was the last.
+    pub fn accept(&mut self, batch: &[u8]) -> Result<bool, Error> {
+        let memory = &self.vm.0.bus.memory;
+        let pages = memory::pages(memory);
+        for piece in batch::parse(batch, pages)? {
+            match (piece, self.has_processor) {
+                (Piece::Processor(bytes), false) => {
+                    machine::assume_processor(&self.vm, bytes)?;
+                    self.has_processor = true;
+                }
+                (Piece::Page(page, bytes), true) => memory
+                    .write_slice(bytes, pages::address_of(page))
+                    .map_err(|_| batch::damaged())?,
+                (Piece::Zeros(page), true) => {
+                    let slice = memory.get_slice(pages::address_of(page), PAGE as usize);
+                    memory::discard(&slice.map_err(|_| batch::damaged())?);
+                }
+                (Piece::State(part), true) if self.state.len() <= max_state(pages) => {
+                    self.state.extend_from_slice(part);
+                }
+                (Piece::End, true) => {
+                    return machine::restore(&self.vm, &self.state).map(|()| true);
+                }
+                _ => return Err(batch::damaged().into()),
+            }
+        }
+        Ok(false)
+    }
+}
