@@ -31,7 +31,7 @@ pub const HOST_PACKAGES: [&str; 6] = [
 ];
 
 /// The programs that users install.
-pub const PRODUCTS: [&str; 2] = ["abom", "runxc"];
+pub const PRODUCTS: [&str; 4] = ["abom", "containerd-shim-runxc-v2", "runxc", "runxc-fn"];
 const STATIC_LINKING: [&str; 3] = ["--", "-C", "target-feature=+crt-static"];
 
 /// Builds and stages everything that runs a container, and the tools of the tests.

@@ -43,6 +43,7 @@ pub use install::check_host;
 pub use kernels::{Kernel, Kernels};
 pub use migration::{Pass, Report, Strategy};
 pub use network::Bridge;
+pub use network::localhost::Catcher;
 pub use runxc_protocol::{Bytes, ProcessInfo, Stats};
 pub use runxc_vmm::Processor;
 pub use settings::{Settings, parse_size};

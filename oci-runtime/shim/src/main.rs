@@ -1,1 +1,59 @@
-fn main() {}
+//! containerd's shim for runxc. One runs for each Kubernetes pod, or for each other container.
+
+mod bootstrap;
+mod bundle;
+mod events;
+mod failure;
+mod helper;
+mod metrics;
+mod port_forward;
+mod process;
+mod reaper;
+mod server;
+mod service;
+mod streams;
+mod task;
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+
+fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{}: {error:#}", env!("CARGO_PKG_NAME"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run() -> Result<()> {
+    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+    let flags = containerd_shim::parse(&arguments)?;
+    // One thread, so that nothing is reaped between making a process and noting its ID.
+    let threads = || {
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        builder.enable_all().build()
+    };
+    match flags.action.as_str() {
+        _ if flags.version => {
+            println!("{} {}", env!("CARGO_PKG_NAME"), env!("CARGO_PKG_VERSION"));
+            Ok(())
+        }
+        _ if flags.info => bootstrap::describe(),
+        "start" => threads()?.block_on(bootstrap::start(&flags)),
+        "delete" => bootstrap::clean_up(&flags),
+        helper::ACTION => helper::run(),
+        "" if !flags.socket.is_empty() => {
+            let threads = threads()?;
+            let served = threads.block_on(server::serve(&flags));
+            threads.shutdown_background();
+            served
+        }
+        _ => bail!(
+            "only containerd runs this program, for the runtime {}",
+            bootstrap::RUNTIME
+        ),
+    }
+}

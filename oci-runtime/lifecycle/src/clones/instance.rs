@@ -17,7 +17,7 @@ use crate::network::{Bridge, Lease};
 pub struct Instance {
     nursery: Arc<Nursery>,
     serial: u64,
-    pub(super) monitor: Client,
+    pub(super) monitor: Arc<Client>,
     lease: Option<Lease>,
 }
 
@@ -26,20 +26,21 @@ impl Instance {
         Self {
             nursery,
             serial,
-            monitor,
+            monitor: monitor.into(),
             lease: None,
         }
     }
 
-    /// A connection to a TCP port on the guest's loopback.
-    pub fn dial(&self, port: u16) -> Result<UnixStream> {
-        self.monitor.dial(port)
+    /// Connects to TCP ports on the guest's loopback, and does not keep the VM alive.
+    pub fn dialler(&self) -> impl Fn(u16) -> Result<UnixStream> + Send + use<> {
+        let monitor = self.monitor.clone();
+        move |port| monitor.dial(port)
     }
 
     pub(super) fn join(&mut self, bridge: Option<&Arc<Bridge>>) -> Result<()> {
         let Some(bridge) = bridge else { return Ok(()) };
         let lease = self.lease.insert(bridge.lease().map_err(Error::flatten)?);
-        let network = lease.connect(&self.monitor).map_err(Error::flatten)?;
+        let network = lease.connect(&*self.monitor).map_err(Error::flatten)?;
         let mut connection = self.monitor.guest(TIME_LIMIT)?;
         monitor::call(&mut connection, &Request::SetNetwork(network)).map(drop)
     }

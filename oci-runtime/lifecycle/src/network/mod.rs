@@ -8,6 +8,7 @@ mod bridge;
 mod filters;
 pub mod identity;
 mod local;
+pub mod localhost;
 mod mirror;
 mod port;
 mod resolver;

@@ -13,7 +13,7 @@ use std::io;
 use crate::error::{Context, Result};
 
 /// Turns the result of a libc call that sets errno into a `Result`.
-fn checked(result: impl Into<i64>) -> io::Result<i64> {
+pub fn checked(result: impl Into<i64>) -> io::Result<i64> {
     match result.into() {
         -1 => Err(io::Error::last_os_error()),
         value => Ok(value),

@@ -1,3 +1,4 @@
+use std::net::TcpListener;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -5,6 +6,7 @@ use runxc_protocol::{ProcessInfo, Reply, Request, Stats};
 
 use crate::error::{Error, Result};
 use crate::monitor::{Client, TIME_LIMIT};
+use crate::network::localhost::{self, Catcher};
 use crate::{Container, Status};
 
 impl Container {
@@ -31,6 +33,12 @@ impl Container {
     /// A connection to a TCP port on the loopback of the container's VM.
     pub fn dial(&self, port: u16) -> Result<UnixStream> {
         Client::connect(&self.folder.monitor_socket(), TIME_LIMIT)?.dial(port)
+    }
+
+    /// A listener that gets the connections which programs on the host make to 127.0.0.1 in the
+    /// network namespace of a pod's sandbox.
+    pub fn catch_localhost(&self) -> Result<(TcpListener, Catcher)> {
+        localhost::catch(&self.network_namespace()?).map_err(Error::flatten)
     }
 
     /// Waits for the container to stop, and says whether it has.

@@ -52,6 +52,7 @@ impl Files {
     }
 }
 
+#[expect(deprecated, reason = "its successor takes minutes to compile")]
 fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }

@@ -1,0 +1,202 @@
+//! The clones of one function. They are made when requests need them, and dropped when idle.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Instant;
+
+use runxc_lifecycle::{Bridge, Instance, Nursery};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
+use tokio::task::{AbortHandle, spawn_blocking};
+
+use crate::config::Function;
+use crate::metrics::{Counted, Counters};
+use crate::refusal::Refusal;
+use crate::say;
+use crate::upstream::Connection;
+
+/// Raised when a function can never start a clone again.
+pub static LOST: Notify = Notify::const_new();
+
+pub struct Pool {
+    pub name: String,
+    pub function: Function,
+    pub nursery: Arc<Nursery>,
+    pub bridge: Option<Arc<Bridge>>,
+    pub counters: Counters,
+    /// One for each request that may be in a clone.
+    places: Arc<Semaphore>,
+    /// Those that take further requests.
+    members: Mutex<Vec<Member>>,
+}
+
+struct Member {
+    worker: Arc<Worker>,
+    requests: u16,
+    /// The task that ends it, while it has no request.
+    expiry: Option<AbortHandle>,
+}
+
+/// A clone, which is killed with the last reference.
+struct Worker {
+    started: watch::Sender<Option<Result<Arc<Instance>, String>>>,
+    idle_connections: Mutex<Vec<Connection>>,
+    _counted: Counted,
+}
+
+/// One request's use of a clone. Unless it is [finished](Self::finish), the clone is in an unknown
+/// state, and gets no further request.
+pub struct Lease {
+    pool: Arc<Pool>,
+    worker: Arc<Worker>,
+    is_finished: bool,
+    _place: Arc<OwnedSemaphorePermit>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Pool {
+    pub fn new(
+        name: String,
+        function: Function,
+        nursery: Arc<Nursery>,
+        bridge: Option<Arc<Bridge>>,
+        counters: Counters,
+    ) -> Arc<Self> {
+        let [each, most] = [function.concurrency, function.max_instances].map(|n| n.get());
+        Arc::new(Self {
+            places: Arc::new(Semaphore::new(usize::from(each) * usize::from(most))),
+            members: Mutex::default(),
+            name,
+            function,
+            nursery,
+            bridge,
+            counters,
+        })
+    }
+
+    /// Waits in the queue, if that has room.
+    pub async fn admit(&self) -> Result<Arc<OwnedSemaphorePermit>, Refusal> {
+        if let Ok(place) = self.places.clone().try_acquire_owned() {
+            return Ok(place.into());
+        }
+        let (_waiting, ahead) = Counted::new(&self.counters.queued);
+        if ahead >= self.function.queue.into() {
+            return Err(Refusal::Busy);
+        }
+        let place = self.places.clone().acquire_owned().await;
+        place.map(Arc::new).map_err(Refusal::failed)
+    }
+
+    /// Picks the busiest clone that has room, so that the others can expire.
+    pub fn lease(self: &Arc<Self>, place: Arc<OwnedSemaphorePermit>) -> Lease {
+        let mut members = lock(&self.members);
+        let roomy = members.iter_mut().rev();
+        let roomy = roomy.filter(|member| member.requests < self.function.concurrency.get());
+        let member = match roomy.max_by_key(|member| member.requests) {
+            Some(member) => member,
+            None => members.push_mut(Member {
+                worker: self.start_worker(),
+                requests: 0,
+                expiry: None,
+            }),
+        };
+        member.requests += 1;
+        member.expiry.take().inspect(AbortHandle::abort);
+        Lease {
+            pool: self.clone(),
+            worker: member.worker.clone(),
+            is_finished: false,
+            _place: place,
+        }
+    }
+
+    fn start_worker(self: &Arc<Self>) -> Arc<Worker> {
+        let worker = Arc::new(Worker {
+            started: watch::Sender::new(None),
+            idle_connections: Mutex::default(),
+            _counted: Counted::new(&self.counters.instances).0,
+        });
+        let (pool, weak) = (self.clone(), Arc::downgrade(&worker));
+        spawn_blocking(move || {
+            let started = pool.spawn(weak.clone());
+            if let Some(worker) = weak.upgrade() {
+                worker.started.send_replace(Some(started));
+            }
+        });
+        worker
+    }
+
+    fn spawn(self: &Arc<Self>, worker: Weak<Worker>) -> Result<Arc<Instance>, String> {
+        let (pool, start) = (self.clone(), Instant::now());
+        let on_end = move |reason| {
+            // Without a worker, it was killed on purpose.
+            if let Some(worker) = worker.upgrade() {
+                pool.counters.crashes.inc();
+                pool.retire(&worker);
+                say(format_args!("{}: a clone is lost: {reason}", pool.name));
+            }
+        };
+        let spawned = self.nursery.spawn(self.bridge.as_ref(), on_end);
+        match spawned {
+            Ok(_) => (self.counters.start_time).observe(start.elapsed().as_secs_f64()),
+            Err(_) if self.nursery.is_lost() => LOST.notify_one(),
+            Err(_) => {}
+        }
+        spawned.map(Arc::new).map_err(|error| error.to_string())
+    }
+
+    fn retire(&self, worker: &Arc<Worker>) {
+        lock(&self.members).retain(|member| !Arc::ptr_eq(&member.worker, worker));
+    }
+
+    fn give_back(self: &Arc<Self>, worker: &Arc<Worker>) {
+        let mut members = lock(&self.members);
+        let mut all = members.iter_mut();
+        let Some(member) = all.find(|member| Arc::ptr_eq(&member.worker, worker)) else {
+            return;
+        };
+        member.requests -= 1;
+        if member.requests == 0 {
+            let (pool, worker) = (self.clone(), Arc::downgrade(worker));
+            let expire = async move {
+                tokio::time::sleep(pool.function.idle.0).await;
+                lock(&pool.members).retain(|member| {
+                    member.requests > 0 || Arc::as_ptr(&member.worker) != worker.as_ptr()
+                });
+            };
+            member.expiry = Some(tokio::spawn(expire).abort_handle());
+        }
+    }
+}
+
+impl Lease {
+    /// Waits until the clone has started.
+    pub async fn instance(&self) -> Result<Arc<Instance>, Refusal> {
+        let mut started = self.worker.started.subscribe();
+        let started = started.wait_for(Option::is_some).await;
+        let started = started.ok().and_then(|started| started.clone());
+        let started = started.unwrap_or_else(|| Err("it was given up".into()));
+        started.map_err(Refusal::NotStarted)
+    }
+
+    pub fn idle_connection(&self) -> Option<Connection> {
+        lock(&self.worker.idle_connections).pop()
+    }
+
+    pub fn finish(mut self, connection: Connection) {
+        self.is_finished = true;
+        if !connection.is_closed() {
+            lock(&self.worker.idle_connections).push(connection);
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        match self.is_finished && !self.pool.function.fresh {
+            true => self.pool.give_back(&self.worker),
+            false => self.pool.retire(&self.worker),
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! One container and its processes: their starts, exits and removal.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use containerd_shim::api::Status;
+use containerd_shim::protos::events::task::{TaskExecStarted, TaskExit, TaskOOM, TaskStart};
+use runxc_lifecycle::{Container, OOM_NOTICE};
+use rustix::process::Signal;
+use tokio::task::spawn_blocking;
+
+use crate::events::Events;
+use crate::failure::{self, Result, failed, not_found, too_early_or_late};
+use crate::helper::{self, Job, Notices, Order};
+use crate::process::{Launch, Process};
+use crate::reaper::{Exit, Reaper};
+use crate::{bundle, streams};
+
+/// What all tasks of a shim have in common.
+#[derive(Clone)]
+pub struct Surroundings {
+    pub namespace: String,
+    pub events: Events,
+    pub reaper: Reaper,
+}
+
+pub struct Task {
+    pub id: String,
+    pub bundle: PathBuf,
+    pub first: Arc<Process>,
+    pub execs: Mutex<BTreeMap<String, Arc<Process>>>,
+    pub shim: Surroundings,
+}
+
+impl Task {
+    pub fn execs(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Process>>> {
+        self.execs.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn process(&self, exec_id: &str) -> Result<Arc<Process>> {
+        if exec_id.is_empty() {
+            return Ok(self.first.clone());
+        }
+        let found = self.execs().get(exec_id).cloned();
+        found.ok_or_else(|| not_found(format_args!("process {exec_id} does not exist")))
+    }
+
+    /// For what neither forks nor runs a program.
+    pub async fn with_container<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(Container) -> runxc_lifecycle::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (runtime, id) = (bundle::runtime(&self.shim.namespace), self.id.clone());
+        let done = spawn_blocking(move || work(runtime.open(&id)?)).await;
+        done.map_err(failed)?.map_err(failure::of_container)
+    }
+
+    async fn call(&self, job: Job, stdio: [OwnedFd; 3]) -> Result<(i32, Notices)> {
+        let order = Order {
+            namespace: self.shim.namespace.clone(),
+            id: self.id.clone(),
+            bundle: self.bundle.clone(),
+            job,
+        };
+        helper::call(&order, stdio).await.map_err(failed)
+    }
+
+    pub async fn perform(&self, job: Job) -> Result<()> {
+        let stdio = streams::null().map_err(failed)?;
+        self.call(job, stdio).await.map(drop)
+    }
+
+    /// Makes the process's stand-in, and follows it to its end.
+    pub async fn launch(&self, process: &Arc<Process>, launch: Launch) -> Result<u32> {
+        let birth = self.shim.reaper.expect_birth();
+        let called = self.call(launch.job, launch.stdio).await;
+        let (pid, mut notices) = called.inspect_err(|_| process.end(Exit::killed()))?;
+        let (exit, pid) = (birth.claim(pid), pid as u32);
+        process.state.send_modify(|state| state.pid = pid);
+        let (process, id, events) = (process.clone(), self.id.clone(), self.shim.events.clone());
+        tokio::spawn(async move {
+            // To the end, because Kubernetes must hear of an OOM kill before the exit.
+            while let Ok(Some(line)) = notices.next_line().await {
+                if line == OOM_NOTICE {
+                    events.publish(TaskOOM {
+                        container_id: id.clone(),
+                        ..TaskOOM::default()
+                    });
+                }
+            }
+            let exit = exit.await.unwrap_or_else(|_| Exit::killed());
+            let _turn = process.launch.lock().await;
+            process.end(exit);
+            events.publish(TaskExit {
+                id: match process.exec_id.as_str() {
+                    "" => id.clone(),
+                    exec_id => exec_id.to_owned(),
+                },
+                container_id: id,
+                pid,
+                exit_status: exit.status,
+                exited_at: exit.timestamp(),
+                ..TaskExit::default()
+            });
+        });
+        Ok(pid)
+    }
+
+    pub async fn start(&self, process: &Arc<Process>) -> Result<u32> {
+        let mut turn = process.launch.lock().await;
+        if process.state().status != Status::CREATED {
+            return Err(too_early_or_late("the process has been started before"));
+        }
+        match turn.take() {
+            Some(launch) => drop(self.launch(process, launch).await?),
+            None => self.perform(Job::Start).await?,
+        }
+        process.set_status(Status::RUNNING);
+        let (container_id, pid) = (self.id.clone(), process.state().pid);
+        match process.exec_id.clone() {
+            exec_id if exec_id.is_empty() => self.shim.events.publish(TaskStart {
+                container_id,
+                pid,
+                ..TaskStart::default()
+            }),
+            exec_id => self.shim.events.publish(TaskExecStarted {
+                container_id,
+                exec_id,
+                pid,
+                ..TaskExecStarted::default()
+            }),
+        }
+        Ok(pid)
+    }
+
+    pub async fn kill(&self, process: &Process, signal: i32, all: bool) -> Result<()> {
+        let state = process.state();
+        match (state.pid, state.exit) {
+            (_, Some(_)) => Err(failure::finished()),
+            (0, _) => Err(too_early_or_late("the process has not started")),
+            _ if process.exec_id.is_empty() => {
+                let kill = move |container: Container| container.kill(signal, all);
+                self.with_container(kill).await
+            }
+            (pid, _) => {
+                if !(1..=64).contains(&signal) {
+                    return Err(failed(format_args!("{signal} is not a signal")));
+                }
+                // SAFETY: the number is a signal's, and is only sent to another process.
+                let signal = unsafe { Signal::from_raw_unchecked(signal) };
+                let sent = self.shim.reaper.signal(pid as i32, signal);
+                sent.then_some(()).ok_or_else(failure::finished)
+            }
+        }
+    }
+
+    /// Removes a process that is not running, and with the first one the container.
+    pub async fn delete(&self, process: &Process) -> Result<Exit> {
+        let mut turn = process.launch.lock().await;
+        if matches!(process.state().status, Status::RUNNING | Status::PAUSED) {
+            return Err(too_early_or_late("cannot delete a process that is running"));
+        }
+        if turn.take().is_some() {
+            process.end(Exit::killed());
+        }
+        drop(turn);
+        if process.exec_id.is_empty() {
+            self.perform(Job::Delete).await?;
+            let unstarted = |exec: &&Arc<Process>| exec.state().pid == 0;
+            let execs = std::mem::take(&mut *self.execs());
+            let execs = execs.values().filter(unstarted);
+            execs.for_each(|exec| exec.end(Exit::killed()));
+        }
+        let exit = process.wait().await;
+        let streams = std::mem::take(&mut *process.streams());
+        streams.close().await;
+        self.execs().remove(&process.exec_id);
+        Ok(exit)
+    }
+}
