@@ -3,10 +3,13 @@
 mod abom;
 mod chart;
 mod contender;
+mod functions;
 mod kernels;
 mod memory;
 mod meter;
+mod migration;
 mod operations;
+mod pod;
 mod selection;
 mod servers;
 mod start;
@@ -23,7 +26,7 @@ use table::Table;
 
 type Benchmark = fn(&Selection) -> Vec<Table>;
 
-const BENCHMARKS: [(&str, Benchmark); 8] = [
+const BENCHMARKS: [(&str, Benchmark); 11] = [
     ("syscalls", operations::system_calls),
     ("abom", abom::run),
     ("servers", servers::run),
@@ -32,6 +35,9 @@ const BENCHMARKS: [(&str, Benchmark); 8] = [
     ("memory", memory::idle),
     ("density", memory::density),
     ("kernels", kernels::run),
+    ("functions", functions::run),
+    ("migration", migration::run),
+    ("pod", pod::run),
 ];
 
 fn main() -> ExitCode {

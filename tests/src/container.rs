@@ -52,6 +52,14 @@ impl Container {
         shared.into_iter().fold(container, bind).cpus(1)
     }
 
+    /// Another bundle, ID and state folder for the same config and files, as on another host.
+    pub fn twin(&self) -> Self {
+        let mut twin = Self::system();
+        twin.config = self.config.clone();
+        twin.config["linux"]["cgroupsPath"] = json!(format!("/{}", twin.id));
+        twin
+    }
+
     pub fn runtime(self, runtime: Runtime) -> Self {
         self.other_runtime(&[runtime.name()])
     }

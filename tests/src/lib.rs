@@ -4,6 +4,10 @@
 //! run and what it printed, and whatever a test made is removed when its owner is dropped.
 
 mod container;
+mod containerd;
+pub mod cri;
+mod function_host;
+mod hosts;
 mod network;
 mod podman;
 mod process;
@@ -14,6 +18,9 @@ mod support;
 pub mod workloads;
 
 pub use container::Container;
+pub use containerd::Containerd;
+pub use function_host::{Answer, Client, FunctionHost};
+pub use hosts::Hosts;
 pub use network::{Namespace, Network};
 pub use podman::{Pod, Podman, PodmanContainer};
 pub use process::{Output, Run, Running, TIME_LIMIT, sh};

@@ -19,7 +19,8 @@ pub struct Options {
     /// Measure only these, such as `ring0,ring3,runc`
     #[arg(long, value_name = "LIST")]
     contenders: Option<String>,
-    /// syscalls, abom, servers, files, start, memory, density or kernels; all if there is none
+    /// syscalls, abom, servers, files, start, memory, density, kernels, functions, migration or
+    /// pod; all if there is none
     name: Option<String>,
 }
 
@@ -32,7 +33,7 @@ pub fn run(options: &Options) -> Result<u8> {
 
     build::release(&paths::stage())?;
     let needs_workloads = matches!(selection[0], "" | "abom" | "servers" | "kernels");
-    let mut suites = vec![Suite::at("benches")];
+    let mut suites = vec![Suite::at("benches"), Suite::at("tests")];
     suites.extend(needs_workloads.then(|| Suite::at("tests/e2e/workloads")));
     suite::prepare(&suites, matches!(selection[0], "" | "abom"))?;
     if matches!(selection[0], "" | "kernels") {

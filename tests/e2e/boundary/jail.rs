@@ -130,7 +130,7 @@ fn the_monitor_has_only_its_containers_files() {
             .display()
             .to_string();
         let allowed = ["anon_inode:", "socket:", "/memfd:", &tree_name];
-        let known = ["/", "/null"].contains(&&*target)
+        let known = ["/", "/null", "/pagemap"].contains(&&*target)
             || allowed.iter().any(|start| target.starts_with(start));
         assert!(known, "{} is {target}", descriptor.display());
     }

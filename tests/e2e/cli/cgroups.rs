@@ -39,7 +39,7 @@ fn version_2() {
     let update = |flag| container.command(&["update", flag]).run();
     update("--cpu-quota=90000").ok();
     assert_eq!(read("cpu.max"), "90000 100000\n");
-    update("--memory=1g").fails_with("started with 64 MiB, and cannot grow");
+    update("--memory=1g").fails_with("the VM has room for 64 MiB");
     container.command(&["pause"]).run().ok();
     assert!(read("cgroup.events").contains("frozen 1"));
     container.command(&["resume"]).run().ok();

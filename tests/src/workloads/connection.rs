@@ -16,7 +16,10 @@ pub struct Connection {
 
 impl Connection {
     pub fn tcp(network: &Network, port: u16) -> io::Result<Self> {
-        let stream = network.as_client(|| TcpStream::connect((Network::SERVER, port)))?;
+        Self::over(network.as_client(|| TcpStream::connect((Network::SERVER, port)))?)
+    }
+
+    pub fn over(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(TIME_LIMIT))?;
         Ok(Self {

@@ -174,3 +174,10 @@ fn describe(exit: &Exit) -> String {
     }
     text
 }
+
+#[test]
+fn the_documented_size_is_true() {
+    let calls: std::collections::BTreeSet<_> = system_calls().iter().map(|r| r.call).collect();
+    let row = format!("| main | {} |", calls.len());
+    assert!(include_str!("../../../../docs/security.md").contains(&row));
+}

@@ -1,0 +1,7 @@
+//! runxc-fn, and the clones that it serves from.
+
+mod clones;
+mod limits;
+mod load;
+mod python;
+mod start_and_stop;

@@ -1,0 +1,80 @@
+//! cri-tools' validation suite. docs/kubernetes.md gives the reason for each known failure.
+
+use std::fs;
+use std::time::Duration;
+
+use runxc_tests::{Containerd, Run, Runtime, Value, on_both, prepared, skip};
+
+use super::registry;
+
+const LIMIT: Duration = Duration::from_secs(7200);
+/// These never reach the runtime.
+const LEFT_OUT: &str = "benchmark|Image Manager";
+const KNOWN_FAILURES: &str = include_str!("critest.failures");
+
+on_both!(
+    #[ignore = "long"]
+    only_the_known_tests_fail
+);
+
+fn only_the_known_tests_fail(runtime: Runtime) {
+    let program = prepared("kubernetes").join("critest");
+    if !program.exists() {
+        skip!("critest is built with Go, which is not installed");
+    }
+    let name = runtime.name();
+    let node = Containerd::start_with(|settings| {
+        let default = format!(
+            "[plugins.\"io.containerd.grpc.v1.cri\".containerd]\ndefault_runtime_name = {name:?}"
+        );
+        format!("{settings}{}\n{default}", registry::MIRROR)
+    });
+    registry::serve(&node);
+    let report = prepared("kubernetes").join(format!("critest-{name}.json"));
+    let _ = fs::remove_file(&report);
+    let mut critest = node.network.command(program.to_str().unwrap());
+    critest.arg(format!(
+        "--runtime-endpoint=unix://{}",
+        node.path("socket").display()
+    ));
+    critest.args([
+        "--ginkgo.no-color",
+        "--ginkgo.timeout=2h",
+        "--ginkgo.skip",
+        LEFT_OUT,
+    ]);
+    critest.args([
+        "--ginkgo.focus",
+        &std::env::var("RUNXC_CRITEST_FOCUS").unwrap_or_default(),
+    ]);
+    let output = critest
+        .arg("--ginkgo.json-report")
+        .arg(&report)
+        .run_within(LIMIT);
+    let report = fs::read(report).unwrap_or_else(|_| panic!("{output}"));
+    let report: Value = serde_json::from_slice(&report).unwrap();
+
+    let specs = report[0]["SpecReports"].as_array().unwrap().iter();
+    let specs = specs.filter(|spec| spec["LeafNodeType"] == "It" && spec["State"] != "skipped");
+    let (passed, failed): (Vec<_>, Vec<_>) = specs.partition(|spec| spec["State"] == "passed");
+    println!(
+        "critest on {name}: {} of {}",
+        passed.len(),
+        passed.len() + failed.len()
+    );
+    let is_known = |spec: &&Value| {
+        let mut known = KNOWN_FAILURES
+            .lines()
+            .filter_map(|line| line.split_once(": "));
+        let text = spec["LeafNodeText"].as_str().unwrap();
+        known.any(|(who, part)| ["both", name].contains(&who) && text.contains(part))
+    };
+    let unknown = failed.into_iter().filter(|spec| !is_known(spec));
+    let unknown =
+        unknown.map(|spec| format!("{}: {}", spec["LeafNodeText"], spec["Failure"]["Message"]));
+    let unknown = Vec::from_iter(unknown).join("\n");
+    assert!(
+        !passed.is_empty() && unknown.is_empty(),
+        "{unknown}\n{output}"
+    );
+}

@@ -1,0 +1,9 @@
+//! containerd-shim-runxc-v2, under ctr, the CRI and Kubernetes.
+
+mod cluster;
+mod critest;
+mod ctr;
+mod deployment;
+mod pods;
+mod registry;
+mod survival;

@@ -1,0 +1,31 @@
+use runxc_tests::{Containerd, Run, sh, wait_until};
+
+use runxc_tests::cri::{self, Pod, exec, exit, log, volume};
+
+#[test]
+fn a_pod_outlives_containerd_but_not_its_shim() {
+    let mut node = Containerd::start();
+    let (pod, cues) = (Pod::run(&node, 256), node.path("cues"));
+    std::fs::create_dir(&cues).unwrap();
+    let (wait, settings) = (
+        "until test -e /cues/go; do sleep 1; done",
+        [volume(&cues, "/cues", false)],
+    );
+    let script =
+        format!("echo kept >/dev/shm/note; {wait}; echo unheard; touch /cues/said; sleep 1d");
+    let stays = pod.start(&node, "stays", &script, &settings);
+    let ends = pod.start(&node, "ends", &format!("{wait}; exit 5"), &settings);
+
+    node.kill();
+    std::fs::write(cues.join("go"), "").unwrap();
+    wait_until("its output", || cues.join("said").exists());
+    node.launch();
+    assert_eq!(exec(&node, &stays, "cat /dev/shm/note"), "kept");
+    assert_eq!(exit(&node, &ends).0, 5);
+    wait_until("the log", || log(&node, "stays") == "stdout F unheard");
+
+    sh("kill -9 $1").args(node.shims()).run().ok();
+    assert_eq!(exit(&node, &stays).0, 137);
+    cri::assert_gone(&node, &[&pod.id, &stays]);
+    pod.remove(&node);
+}

@@ -1,0 +1,7 @@
+//! Moving and resizing running containers.
+
+mod failures;
+mod links;
+mod memory;
+mod redis;
+mod resize;

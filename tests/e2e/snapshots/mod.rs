@@ -1,0 +1,4 @@
+//! `checkpoint` and `restore`.
+
+mod command_line;
+mod podman;

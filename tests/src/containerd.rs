@@ -1,0 +1,156 @@
+//! A containerd of its own, with CNI, in a network namespace of its own.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::process::clean_up;
+use crate::{Namespace, Run, Running, checkout, json, scratch, sh, wait_until};
+
+/// Dropping it removes its tasks.
+pub struct Containerd {
+    daemon: Option<Running>,
+    pub network: Namespace,
+    folder: TempDir,
+}
+
+impl Containerd {
+    /// Busybox. Its command sleeps, so it is also the image of the pods' sandboxes.
+    pub const IMAGE: &str = "localhost/busybox:latest";
+
+    /// With the runtime handlers `runc` and, from the snippet that is shipped, `runxc`.
+    pub fn start() -> Self {
+        Self::start_with(|settings| settings)
+    }
+
+    /// `change` gets the text of config.toml, which ends in the table of the CRI plugin.
+    pub fn start_with(change: impl FnOnce(String) -> String) -> Self {
+        let mut this = Self {
+            daemon: None,
+            network: Namespace::create(),
+            folder: scratch(),
+        };
+        let (folder, image) = (this.folder().display(), Self::IMAGE);
+        let snippet = fs::read_to_string(checkout().join("xtask/dist/engines/containerd.toml"));
+        let settings = format!(
+            r#"root = "{folder}/root"
+state = "{folder}/state"
+grpc.address = "{folder}/socket"
+disabled_plugins = ["io.containerd.internal.v1.opt"]
+{}
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+[plugins."io.containerd.grpc.v1.cri".cni]
+bin_dir = "/usr/lib/cni"
+conf_dir = "{folder}/cni"
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{image}"
+disable_apparmor = true
+netns_mounts_under_state_dir = true
+"#,
+            snippet.unwrap()
+        );
+        let network = json!({"cniVersion": "0.4.0", "name": "test", "plugins": [{
+            "type": "bridge", "bridge": "cni0", "isDefaultGateway": true,
+            "ipam": {"type": "host-local", "subnet": "10.88.0.0/24", "dataDir": this.path("ipam")},
+        }, {"type": "portmap", "capabilities": {"portMappings": true}}]});
+        fs::create_dir(this.path("cni")).unwrap();
+        fs::write(this.path("cni/test.conflist"), network.to_string()).unwrap();
+        fs::write(this.path("config.toml"), change(settings)).unwrap();
+        this.launch();
+        let config = json!({"Cmd": ["sleep", "1000d"]});
+        this.import(
+            &[image],
+            &checkout().join("target/podman/busybox.tar"),
+            config,
+        );
+        this
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder().join(name)
+    }
+
+    /// Makes an image of one layer.
+    pub fn import(&self, names: &[&str], layer: &Path, mut config: crate::Value) {
+        let sum = sh("sha256sum <$1 | cut -c 1-64").arg(layer).run().ok();
+        config["Env"] = json!(["PATH=/bin:/usr/bin:/usr/sbin"]);
+        let image = json!({"architecture": "amd64", "os": "linux", "config": config,
+            "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{sum}")]}});
+        let manifest = json!([{"Config": "image.json", "RepoTags": names, "Layers": ["layer"]}]);
+        let folder = scratch();
+        fs::write(folder.path().join("image.json"), image.to_string()).unwrap();
+        fs::write(folder.path().join("manifest.json"), manifest.to_string()).unwrap();
+        let mut pack = sh("cp $1 layer; tar --create --file archive layer *.json");
+        pack.arg(layer).current_dir(&folder).run().ok();
+        let mut import = self.ctr(&["images", "import"]);
+        import.arg(folder.path().join("archive")).run().ok();
+    }
+
+    /// Also after [`Self::kill`].
+    pub fn launch(&mut self) {
+        let mut command = self.network.command("containerd");
+        let mut daemon = command
+            .arg("--config")
+            .arg(self.path("config.toml"))
+            .start();
+        daemon.wait_for("containerd successfully booted");
+        self.daemon = Some(daemon);
+        wait_until("the CRI", || self.log().contains("Start streaming server"));
+    }
+
+    pub fn kill(&mut self) {
+        self.daemon = None;
+    }
+
+    pub fn log(&self) -> String {
+        self.daemon
+            .as_ref()
+            .map(Running::stderr)
+            .unwrap_or_default()
+    }
+
+    /// `ctr ARGS...`, in Kubernetes' namespace.
+    pub fn ctr(&self, args: &[&str]) -> Command {
+        let mut ctr = Command::new("ctr");
+        ctr.arg("--address").arg(self.path("socket"));
+        ctr.args(["--namespace", "k8s.io", "--connect-timeout", "4m"]);
+        ctr.args(args);
+        ctr
+    }
+
+    /// The process IDs of its shims for runxc.
+    pub fn shims(&self) -> Vec<String> {
+        let mut find = sh(r#"pgrep -f "^[^ ]*shim-runxc-v2 .*$1" || true"#);
+        let found = find.arg(self.path("socket")).run().ok();
+        found.lines().map(Into::into).collect()
+    }
+}
+
+impl Drop for Containerd {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let log = self.log();
+            let complaints = log.lines().filter(|line| !line.contains("level=info"));
+            eprintln!(
+                "containerd said:\n{}",
+                Vec::from_iter(complaints).join("\n")
+            );
+        }
+        let script = r#"ctr() { command ctr --address "$1/socket" --namespace k8s.io "${@:2}"; }
+            ctr "$1" tasks list --quiet | while read -r id; do
+                ctr "$1" tasks delete --force "$id" || true
+            done"#;
+        clean_up(sh(script).arg(self.folder()));
+        self.kill();
+        let script = r#"findmnt --raw --noheadings --output TARGET | grep -F "$1/" | sort --reverse |
+            xargs --no-run-if-empty umount --lazy"#;
+        clean_up(sh(script).arg(self.folder()));
+    }
+}

@@ -1,0 +1,153 @@
+//! runxc-fn, in a network namespace of its own.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::{fs, thread};
+
+use crate::{Namespace, Rootfs, Run, Running, TIME_LIMIT, sh};
+
+/// The fields are dropped in this order.
+pub struct FunctionHost {
+    pub process: Running,
+    pub network: Namespace,
+    pub rootfs: Rootfs,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Answer {
+    pub status: u16,
+    pub body: String,
+}
+
+/// A connection that stays open from one request to the next.
+pub struct Client(pub BufReader<TcpStream>);
+
+impl FunctionHost {
+    /// One function of programs/function.c for each name, with these further keys.
+    #[track_caller]
+    pub fn start(functions: &[(&str, &str)]) -> Self {
+        Self::start_in(Namespace::create(), "", functions)
+    }
+
+    /// `settings` is the start of the file.
+    #[track_caller]
+    pub fn start_in(network: Namespace, settings: &str, functions: &[(&str, &str)]) -> Self {
+        let rootfs = Rootfs::busybox();
+        rootfs.install("function");
+        let mut config = settings.to_owned();
+        for (name, keys) in functions {
+            config += &format!(
+                "\n[functions.{name}]\nrootfs = '.'\n{}",
+                keys.replace("; ", "\n")
+            );
+            for default in ["command = ['/programs/function']", "timeout = '4m'"] {
+                let (key, _) = default.split_once('=').unwrap();
+                if !keys.contains(key) {
+                    config += &format!("\n{default}");
+                }
+            }
+        }
+        Self::with_config(network, rootfs, &config)
+    }
+
+    /// The file is put in `rootfs`, to which its paths are relative.
+    #[track_caller]
+    pub fn with_config(network: Namespace, rootfs: Rootfs, config: &str) -> Self {
+        rootfs.write("functions.toml", config);
+        let mut command = network.command("runxc-fn");
+        let mut process = command.arg(rootfs.join("functions.toml")).start();
+        process.wait_for("listening on 127.0.0.1:8080");
+        Self {
+            process,
+            network,
+            rootfs,
+        }
+    }
+
+    pub fn connect(&self) -> io::Result<Client> {
+        let stream = (self.network).within(|| TcpStream::connect("127.0.0.1:8080"))?;
+        stream.set_read_timeout(Some(TIME_LIMIT * 2))?;
+        Ok(Client(BufReader::new(stream)))
+    }
+
+    pub fn get(&self, path: &str) -> Answer {
+        self.connect().unwrap().get(path)
+    }
+
+    /// Asserts success, and returns the body.
+    #[track_caller]
+    pub fn ok(&self, path: &str) -> String {
+        let answer = self.get(path);
+        assert!(
+            answer.status == 200,
+            "{answer:?}\n{}",
+            self.process.stderr()
+        );
+        answer.body
+    }
+
+    /// The value of the line that starts with `runxc_fn_` and `name`, or 0.
+    pub fn metric(&self, name: &str) -> f64 {
+        let (text, start) = (self.ok("/metrics"), format!("runxc_fn_{name}"));
+        let line = text.lines().find(|line| line.starts_with(&start));
+        line.map_or(0.0, |line| {
+            line.rsplit(' ').next().unwrap().parse().unwrap()
+        })
+    }
+
+    /// The processes that fork the monitors, one for each function.
+    pub fn nurseries(&self) -> Vec<u32> {
+        children(self.process.pid())
+    }
+
+    pub fn monitors(&self) -> Vec<u32> {
+        self.nurseries().into_iter().flat_map(children).collect()
+    }
+
+    /// The cgroups of the clones of these nurseries.
+    pub fn cgroups(nurseries: &[u32]) -> String {
+        let mut find = sh(r#"for pid; do
+            find /sys/fs/cgroup -name "runxc-clone-$pid-*" 2>/dev/null || true
+        done"#);
+        find.args(nurseries.iter().map(u32::to_string)).run().ok()
+    }
+}
+
+impl Drop for FunctionHost {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!("runxc-fn said:\n{}", self.process.stderr());
+        }
+    }
+}
+
+fn children(pid: u32) -> Vec<u32> {
+    let list = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"));
+    let list = list.unwrap_or_default();
+    list.split_whitespace().flat_map(str::parse).collect()
+}
+
+impl Client {
+    pub fn get(&mut self, path: &str) -> Answer {
+        self.send(&format!("GET {path} HTTP/1.1\r\nHost: test\r\n\r\n"));
+        self.answer()
+    }
+
+    pub fn send(&mut self, text: &str) {
+        self.0.get_mut().write_all(text.as_bytes()).unwrap();
+    }
+
+    /// Reads a body only if its length is given.
+    pub fn answer(&mut self) -> Answer {
+        let lines = (&mut self.0).lines().map(Result::unwrap);
+        let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+        let length = |line: &String| line.strip_prefix("content-length: ")?.parse().ok();
+        let mut body = vec![0; head.iter().find_map(length).unwrap_or(0)];
+        self.0.read_exact(&mut body).unwrap();
+        let status = head.first().expect("the connection closed");
+        Answer {
+            status: status.split(' ').nth(1).unwrap().parse().unwrap(),
+            body: String::from_utf8(body).unwrap(),
+        }
+    }
+}
