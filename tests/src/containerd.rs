@@ -137,7 +137,9 @@ impl Drop for Containerd {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let log = self.log();
-            let complaints = log.lines().filter(|line| !line.contains("level=info"));
+            let complaints = log
+                .lines()
+                .filter(|line| !line.contains("level=info") && !line.contains("devmapper"));
             eprintln!(
                 "containerd said:\n{}",
                 Vec::from_iter(complaints).join("\n")

@@ -25,11 +25,11 @@ impl Hosts {
             host() {
                 run "$1" "address add $2/24 dev wan" "link set wan up" \
                     "link add vx type vxlan id 7 remote $3 dstport 4789 dev wan" \
-                    "link add br type bridge" "link set vx master br up" "link set br up"
+                    "link add br0 type bridge" "link set vx master br0 up" "link set br0 up"
             }
             plug() {
                 run "$1" "link add $2 mtu 1450 type veth peer eth0 mtu 1450 netns $3" \
-                    "link set $2 master br up"
+                    "link set $2 master br0 up"
                 run "$3" "link set eth0 up" ${4:+"address add $4/24 dev eth0"}
             }
             ip link add wan netns "$1" type veth peer wan netns "$2"

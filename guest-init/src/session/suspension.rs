@@ -23,7 +23,8 @@ impl Session<'_> {
                         duties.cgroup.freeze(true)?;
                     }
                     let moved = self.suspend(connection, duties)?;
-                    if freeze {
+                    // The copy of a paused container runs.
+                    if freeze || moved {
                         duties.cgroup.freeze(false)?;
                     }
                     if moved {

@@ -36,7 +36,7 @@ fn twenty_clones_share_nothing_but_their_template() {
 #[test]
 fn each_clone_on_a_bridge_has_its_own_address() {
     let network = Namespace::create();
-    let bridge = "link add br type bridge\naddress add 10.9.0.1/24 dev br\nlink set br up\n";
+    let bridge = "link add br0 type bridge\naddress add 10.9.0.1/24 dev br0\nlink set br0 up\n";
     let mut ip = network.command("ip");
     ip.args(["-batch", "-"]).run_with_input(bridge).ok();
     let mirror = network.within(|| TcpListener::bind("10.9.0.1:80").unwrap());
@@ -48,13 +48,13 @@ fn each_clone_on_a_bridge_has_its_own_address() {
                 .unwrap();
         }
     });
-    let settings = "[network]\nbridge = 'br'\nfirst = '10.9.0.10'\nlast = '10.9.0.19'";
+    let settings = "[network]\nbridge = 'br0'\nfirst = '10.9.0.10'\nlast = '10.9.0.19'";
     let host = FunctionHost::start_in(network, settings, &[("f", "fresh = true")]);
     let seen = [(); 2].map(|()| host.ok("/f/call/10.9.0.1"));
     assert_eq!(seen, ["10.9.0.11", "10.9.0.12"]);
     wait_until("the taps to go", || {
         let mut ip = host.network.command("ip");
-        ip.args(["link", "show", "master", "br"])
+        ip.args(["link", "show", "master", "br0"])
             .run()
             .ok()
             .is_empty()

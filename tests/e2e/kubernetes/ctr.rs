@@ -78,10 +78,26 @@ fn a_task_answers_the_rest_of_the_api() {
     task(&["resume"]).ok();
     task(&["delete"]).fails_with("running");
 
-    let image = format!("--image-path={}", node.path("saved").display());
-    task(&["checkpoint", "--exit", &image]).ok();
+    let image = unique_name();
+    let checkpoint = [
+        "containers",
+        "checkpoint",
+        "--task",
+        "--rw",
+        "--image",
+        &id,
+        &image,
+    ];
+    node.ctr(&checkpoint).run().ok();
+    assert_eq!(exec(&id, "rm /dev/shm/note").run().ok(), "");
+    task(&["kill", "--signal=KILL"]).ok();
     wait_until("its end", || list().contains("STOPPED"));
-    task(&["delete"]).exits_with(137);
+    assert!(task(&["delete"]).stderr.contains("code 137"));
+    node.ctr(&["containers", "delete", &id]).run().ok();
+    let restore = ["containers", "restore", "--live", "--rw", &id, &image];
+    node.ctr(&restore).run().ok();
+    assert_eq!(exec(&id, "cat /dev/shm/note").run().ok(), "kept");
+
     let topics = "create start exec-added exec-started exit exec-added exec-started exit \
                   paused resumed";
     wait_until("the events", || events.stdout().contains("/tasks/delete"));

@@ -7,7 +7,7 @@ use runxc_tests::cri::{self, Pod, call, exec, exit, log, of, volume};
 const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
 /// What the kubelet does to a ConfigMap or a Secret.
 const PUBLISH: &str = r#"cd "$1"; mkdir "..$2"; echo "$2" >"..$2/key"; old=$(readlink ..data || true)
-    ln -s "..$2" ..new; mv -T ..new ..data; ln -sfn ..data/key key; rm -rf "$old""#;
+    ln -s "..$2" ..link; mv -T ..link ..data; ln -sfn ..data/key key; rm -rf "$old""#;
 
 #[test]
 fn the_containers_of_a_pod_share_one_vm() {

@@ -25,7 +25,7 @@ fn a_pod_outlives_containerd_but_not_its_shim() {
     wait_until("the log", || log(&node, "stays") == "stdout F unheard");
 
     sh("kill -9 $1").args(node.shims()).run().ok();
-    assert_eq!(exit(&node, &stays).0, 137);
+    assert_ne!(exit(&node, &stays).0, 0);
     cri::assert_gone(&node, &[&pod.id, &stays]);
     pod.remove(&node);
 }

@@ -21,6 +21,7 @@ fn a_container_goes_on_where_it_was_saved() {
     let mut first = container.spawn();
     let _stdin = say(&mut first, "before", "1 before");
     container.exec("echo kept >/dev/shm/note").ok();
+    container.command(&["pause"]).run().ok();
     container.command(&["checkpoint"]).run().ok();
     container
         .command(&["state"])

@@ -9,7 +9,7 @@ fn redis_keeps_its_data_through_checkpoint_and_export() {
         "--network=bridge",
         "--volume=/usr:/usr:ro",
         "busybox",
-        "sh",
+        "/bin/sh",
         "-c",
         start,
     ]);

@@ -23,7 +23,7 @@ use crate::error::{During, Error, os_result};
 /// Allows a system call. Several rules for one call are alternatives.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rule {
-    call: i64,
+    pub call: i64,
     condition: Condition,
 }
 

@@ -19,15 +19,25 @@ const PARTIAL: &str = "runxc.snapshot.partial";
 
 impl Container {
     /// Saves the container in a folder, and then removes it unless it is to go on. If that fails,
-    /// the container runs on, and an earlier snapshot in the folder stays as it was.
+    /// the container is as before, and so is an earlier snapshot in the folder.
     pub fn checkpoint(&mut self, folder: &Path, leave_running: bool) -> Result<()> {
-        let lock = self.lock_for("checkpoint", &[Status::Running])?;
+        let lock = self.lock_for("checkpoint", &[Status::Running, Status::Paused])?;
+        self.while_thawed_under(&lock, || self.save(folder, leave_running))?;
+        match leave_running {
+            true => Ok(()),
+            false => self.destroy(&lock),
+        }
+    }
+
+    fn save(&self, folder: &Path, leave_running: bool) -> Result<()> {
         let manifest = self.manifest(&self.plan()?)?;
         let what = format!("cannot write a snapshot in {}", folder.display());
         let file = open_partial(folder).context(&what)?;
         let monitor = Client::connect(&self.folder.monitor_socket(), TIME_LIMIT)?;
         let save = || {
-            let suspension = monitor.suspend(self.guest_name(), true)?;
+            // The guest thaws what this freezes, so a paused container is left alone.
+            let freeze = self.record.status != Status::Paused;
+            let suspension = monitor.suspend(self.guest_name(), freeze)?;
             monitor.save(&file, manifest.ram(), manifest.to_vec()?)?;
             let publish = || {
                 file.sync_all()?;
@@ -37,11 +47,10 @@ impl Container {
             publish().context(&what).map(|()| suspension)
         };
         let _suspension = save().inspect_err(|_| drop(fs::remove_file(folder.join(PARTIAL))))?;
-        if leave_running {
-            return Ok(());
+        match leave_running {
+            true => Ok(()),
+            false => self.retire(),
         }
-        self.retire()?;
-        self.destroy(&lock)
     }
 
     /// Ends a paused VM that lives on elsewhere. The stand-in gets to write the output that it has.

@@ -143,7 +143,9 @@ fn is_abandoned(socket: &Path) -> bool {
 pub struct Timed {
     input: File,
     output: File,
-    pub limit: Duration,
+    limit: Duration,
+    /// For all calls together.
+    pub deadline: Option<Instant>,
 }
 
 impl Timed {
@@ -160,6 +162,7 @@ impl Timed {
             input: own(&input)?,
             output: own(&output)?,
             limit,
+            deadline: None,
         })
     }
 
@@ -170,13 +173,19 @@ impl Timed {
         mut call: impl FnMut(&File) -> io::Result<usize>,
     ) -> io::Result<usize> {
         loop {
+            let left = self
+                .deadline
+                .map(|end| end.checked_duration_since(Instant::now()));
+            let limit = left
+                .unwrap_or(Some(self.limit))
+                .ok_or(ErrorKind::TimedOut)?;
             match call(file) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 result => return result,
             }
-            let limit = Timespec::try_from(self.limit).ok();
-            if poll(&mut [PollFd::new(file, ready)], limit.as_ref())? == 0 {
-                let silence = format!("the other end was silent for {:?}", self.limit);
+            let wait = Timespec::try_from(limit).ok();
+            if poll(&mut [PollFd::new(file, ready)], wait.as_ref())? == 0 {
+                let silence = format!("the other end was silent for {limit:?}");
                 return Err(io::Error::new(ErrorKind::TimedOut, silence));
             }
         }

@@ -1,9 +1,10 @@
 //! TLS 1.3, on which each end proves itself to the other.
 
-use std::net::{TcpListener, TcpStream, ToSocketAddrs};
+use std::io;
+use std::net::{Shutdown, TcpListener, TcpStream, ToSocketAddrs};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -16,7 +17,7 @@ use rustls::{
 
 use super::link::{Timed, patiently};
 
-/// How long a silent stranger can keep the real sender waiting.
+/// How long a stranger can keep the real sender waiting.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
@@ -84,7 +85,7 @@ pub fn connect(
     let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
     let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())?;
     let dial = || {
-        let mut last = Err(std::io::ErrorKind::NotFound.into());
+        let mut last = Err(io::ErrorKind::NotFound.into());
         for candidate in address.to_socket_addrs()? {
             last = last.or_else(|_| TcpStream::connect_timeout(&candidate, limit));
         }
@@ -123,15 +124,20 @@ pub fn accept(
         let mut connection = ServerConnection::new(config.clone())?;
         let mut greet = || {
             socket.set_nodelay(true)?;
-            let mut socket = Timed::over(&socket, HANDSHAKE_LIMIT)?;
+            let mut link = Timed::over(&socket, limit)?;
+            link.deadline = Some(Instant::now() + HANDSHAKE_LIMIT);
             while connection.is_handshaking() {
-                connection.complete_io(&mut socket)?;
+                connection.complete_io(&mut link).inspect_err(|_| {
+                    // Closing on unread bytes would reset the link before the alert is read.
+                    let _ = socket.shutdown(Shutdown::Write);
+                    let _ = io::copy(&mut link, &mut io::sink());
+                })?;
             }
-            socket.limit = limit;
-            std::io::Result::Ok(socket)
+            link.deadline = None;
+            io::Result::Ok(link)
         };
         match greet() {
-            Ok(socket) => return Ok(StreamOwned::new(connection, socket)),
+            Ok(link) => return Ok(StreamOwned::new(connection, link)),
             Err(error) => log::warn!("turned {peer} away: {error}"),
         }
     }
