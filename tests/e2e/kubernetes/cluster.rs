@@ -51,11 +51,12 @@ impl Cluster {
             "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0 \
              --controllers=deployment,replicaset,garbagecollector",
         );
-        this.launch(
-            "kubelet",
-            "--kubeconfig=kubeconfig --config=kubelet.json --root-dir=kubelet --cert-dir=kubelet \
+        let options = format!(
+            "--kubeconfig=kubeconfig --config=kubelet.json --root-dir={0} --cert-dir={0} \
              --hostname-override=node --node-ip=192.0.2.1",
+            this.node.path("kubelet").display()
         );
+        this.launch("kubelet", &options);
         this.wait_for("the node", &["get", "nodes"], " Ready");
         this
     }
@@ -140,7 +141,7 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         for (name, running) in self.programs.iter().filter(|_| std::thread::panicking()) {
             let log = running.stderr();
-            let end = &log[log.floor_char_boundary(log.len().saturating_sub(5000))..];
+            let end = &log[log.floor_char_boundary(log.len().saturating_sub(3000))..];
             eprintln!("--- {name}\n{end}");
         }
     }

@@ -10,6 +10,9 @@ fn kubernetes_runs_a_deployment() {
     if !prepared("kubernetes").join("bin/kubelet").exists() {
         skip!("Kubernetes comes from conda-forge, and micromamba is not installed");
     }
+    if std::env::var_os("RUNXC_CLOCK").is_none() {
+        skip!("a kubelet changes its machine's sysctls; set RUNXC_TESTBED=1");
+    }
     let mut cluster = Cluster::start();
     let files = [
         "xtask/dist/engines/runtime-class.yaml",

@@ -16,6 +16,8 @@ use crate::{Container, Runtime, Status};
 
 const SNAPSHOT: &str = "runxc.snapshot";
 const PARTIAL: &str = "runxc.snapshot.partial";
+/// Podman takes a checkpoint to be whole if this file of CRIU's is there.
+const MARKER: &str = "inventory.img";
 
 impl Container {
     /// Saves the container in a folder, and then removes it unless it is to go on. If that fails,
@@ -42,7 +44,10 @@ impl Container {
             let publish = || {
                 file.sync_all()?;
                 fs::rename(folder.join(PARTIAL), folder.join(SNAPSHOT))?;
-                File::open(folder)?.sync_all()
+                match File::create_new(folder.join(MARKER)) {
+                    Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
+                    _ => File::open(folder)?.sync_all(),
+                }
             };
             publish().context(&what).map(|()| suspension)
         };
