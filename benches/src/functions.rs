@@ -32,8 +32,8 @@ server.serve_forever()
 "#;
 
 const FUNCTIONS: [(&str, &[&str]); 3] = [
-    ("C, 20 MiB", &["/programs/function", "20"]),
-    ("C, 400 MiB", &["/programs/function", "400"]),
+    ("C, small", &["/programs/function"]),
+    ("C with 400 MiB", &["/programs/function", "400"]),
     ("CPython", &["python3", "-c", PYTHON]),
 ];
 
@@ -57,7 +57,7 @@ pub fn run(selection: &Selection) -> Vec<Table> {
     }
     if selection.wants("Idle clone") {
         selection.attempt("idle clones", || {
-            sizes.add("Idle clone", "C, 20 MiB", idle_clone())
+            sizes.add("Idle clone", "C, small", idle_clone())
         });
     }
     vec![costs, sizes]

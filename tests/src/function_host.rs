@@ -141,7 +141,12 @@ impl Client {
     pub fn answer(&mut self) -> Answer {
         let lines = (&mut self.0).lines().map(Result::unwrap);
         let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-        let length = |line: &String| line.strip_prefix("content-length: ")?.parse().ok();
+        let length = |line: &String| {
+            line.to_lowercase()
+                .strip_prefix("content-length: ")?
+                .parse()
+                .ok()
+        };
         let mut body = vec![0; head.iter().find_map(length).unwrap_or(0)];
         self.0.read_exact(&mut body).unwrap();
         let status = head.first().expect("the connection closed");

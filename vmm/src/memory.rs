@@ -11,7 +11,7 @@ use crate::error::{During, Error, os_result};
 use crate::layout::{ABOVE_HOLE, DEVICE_HOLE};
 
 pub const PAGE: u64 = 4096;
-const HUGE_PAGE: u64 = 2 << 20;
+pub const HUGE_PAGE: u64 = 2 << 20;
 
 pub type Memory = Arc<GuestMemoryMmap>;
 

@@ -17,6 +17,8 @@ use crate::pool::Pool;
 use crate::upstream::{self, RequestBody};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+/// What the guest kernel has put off would otherwise be done again by every clone.
+const REST: Duration = Duration::from_millis(300);
 
 pub async fn make(pool: &Arc<Pool>) -> Result<()> {
     let (tell, ended) = oneshot::channel();
@@ -35,6 +37,7 @@ pub async fn make(pool: &Arc<Pool>) -> Result<()> {
         let limit = humantime::format_duration(limit);
         return Err(last_error.context(format!("it was not ready within {limit}")));
     }
+    sleep(REST).await;
     let instance = Arc::into_inner(instance).context("the template is still in use")?;
     let nursery = pool.nursery.clone();
     Ok(spawn_blocking(move || nursery.keep(instance)).await??)

@@ -13,7 +13,9 @@ pub const MIRROR: &str = r#"registry.mirrors."*".endpoint = ["http://127.0.0.1:5
 const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 const LAYER: &str = r#"mkdir -p root/var/run root/var/log/nginx root/var/lib/nginx root/www; cd root
     tar --extract --file "$1"
-    ldd /usr/sbin/nginx | grep -o '/[^ ]*' | xargs cp --parents --target-directory . /usr/sbin/nginx
+    for tool in /usr/sbin/nginx /usr/bin/pgrep /usr/bin/ipcs; do
+        ldd $tool | grep -o '/[^ ]*' | xargs cp --parents --target-directory . $tool
+    done
     install --mode 4755 "$2" bin/nonewprivs
     echo page >www/index.html
     echo default-user:x:1000:1000::/:/bin/sh >>etc/passwd
@@ -46,7 +48,7 @@ pub fn serve(node: &Containerd) {
         ("nonewprivs", json!(["nonewprivs"])),
     ] {
         let config = json!({"architecture": "amd64", "os": "linux",
-            "config": {"Cmd": command, "Env": ["PATH=/bin:/usr/sbin"]},
+            "config": {"Cmd": command, "Env": ["PATH=/bin:/usr/bin:/usr/sbin"]},
             "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]}});
         fs::write(folder.join("config"), config.to_string()).unwrap();
         let manifest = json!({"schemaVersion": 2, "mediaType": MANIFEST, "layers": [layer],

@@ -7,13 +7,13 @@ mod allowlists;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::{mem, process, ptr};
 
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
-    SeccompFilter, SeccompRule, TargetArch,
+    SeccompFilter, SeccompRule, TargetArch, sock_filter,
 };
 
 pub(crate) use self::allowlists::Kind;
@@ -79,12 +79,13 @@ impl Filter {
 
 fn compile(rules: &[Rule]) -> Result<BpfProgram, BackendError> {
     let mut calls: BTreeMap<i64, Vec<SeccompRule>> = BTreeMap::new();
+    let mut plain = BTreeSet::new();
     for rule in rules {
-        let alternatives = calls.entry(rule.call).or_default();
         let (argument, mask, value) = match rule.condition {
-            // No alternatives means no condition.
-            _ if rules.contains(&allow(rule.call)) => continue,
-            Condition::Always => continue,
+            Condition::Always => {
+                plain.insert(rule.call as u32);
+                continue;
+            }
             Condition::Masked {
                 argument,
                 mask,
@@ -95,15 +96,40 @@ fn compile(rules: &[Rule]) -> Result<BpfProgram, BackendError> {
         let comparison = SeccompCmpOp::MaskedEq(mask.into());
         let condition =
             SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value)?;
+        let alternatives = calls.entry(rule.call).or_default();
         alternatives.push(SeccompRule::new(vec![condition])?);
     }
-    SeccompFilter::new(
-        calls,
-        SeccompAction::Trap,
-        SeccompAction::Allow,
-        TargetArch::x86_64,
-    )?
-    .try_into()
+    let (refuse, allow) = (SeccompAction::Trap, SeccompAction::Allow);
+    let rest = SeccompFilter::new(calls, refuse, allow, TargetArch::x86_64)?.try_into()?;
+    Ok([shortcut(&plain)?, rest].concat())
+}
+
+/// Allows these calls, and leaves all others to what follows. seccompiler would take five
+/// instructions for each, and the kernel's work on those is a tenth of a clone's start.
+fn shortcut(calls: &BTreeSet<u32>) -> Result<BpfProgram, BackendError> {
+    const X86_64: u32 = 0xc000_003e;
+    let (number, architecture) = (0, 4);
+    let step = |code: u32, k, jt, jf| sock_filter {
+        code: code as u16,
+        jt,
+        jf,
+        k,
+    };
+    let load = |offset| step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset, 0, 0);
+    let compare = |value, equal, other| step(libc::BPF_JMP | libc::BPF_JEQ, value, equal, other);
+    let too_long = |_| BackendError::FilterTooLarge(calls.len());
+    let end = u8::try_from(calls.len() + 3).map_err(too_long)?;
+    let mut program = vec![load(architecture), compare(X86_64, 0, end), load(number)];
+    let distances = (1..=end - 3).rev();
+    program.extend(
+        calls
+            .iter()
+            .zip(distances)
+            .map(|(&call, to_allow)| compare(call, to_allow, 0)),
+    );
+    program.push(step(libc::BPF_JMP | libc::BPF_JA, 1, 0, 0));
+    program.push(step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0));
+    Ok(program)
 }
 
 fn prepare_process() -> io::Result<()> {

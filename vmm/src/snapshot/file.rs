@@ -29,7 +29,7 @@ pub(super) struct Index {
     label: Vec<u8>,
     pub pages: u64,
     /// In ascending order, as they follow the header.
-    extents: Vec<Range<u64>>,
+    pub extents: Vec<Range<u64>>,
     memory_checksum: u32,
     #[serde(with = "serde_bytes")]
     pub processor: Vec<u8>,
@@ -125,6 +125,8 @@ fn index_checksum(place: &[u8], index: &[u8]) -> u32 {
 pub struct Snapshot {
     pub(super) file: File,
     pub(super) index: Index,
+    /// The file is the guest's memory, page for page.
+    pub(super) is_resident: bool,
 }
 
 impl Snapshot {
@@ -165,7 +167,11 @@ impl Snapshot {
         if memory_checksum(&file, offset).during(READING)? != index.memory_checksum {
             return Err(corrupt("memory"));
         }
-        Ok(Self { file, index })
+        Ok(Self {
+            file,
+            index,
+            is_resident: false,
+        })
     }
 
     pub fn label(&self) -> &[u8] {
@@ -179,7 +185,11 @@ impl Snapshot {
     /// Each run of pages, with its offset in the file.
     pub(super) fn extents(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
         self.index.extents.iter().scan(PAGE, |next, extent| {
-            let offset = *next;
+            let offset = if self.is_resident {
+                extent.start * PAGE
+            } else {
+                *next
+            };
             *next += (extent.end - extent.start) * PAGE;
             Some((extent.clone(), offset))
         })

@@ -8,7 +8,7 @@ use vm_memory::{Bytes, GuestMemory};
 use super::batch::{self, Piece};
 use super::{Snapshot, machine, max_state};
 use crate::error::{During, Error};
-use crate::memory::{self, PAGE};
+use crate::memory::{self, PAGE, Paging};
 use crate::pages;
 use crate::state::StateError;
 use crate::thread::lock;
@@ -62,7 +62,12 @@ impl Vm {
             }
             lock(&self.0.mapped).push(extent);
         }
-        self.0.paging.apply(memory)?;
+        // A write copies only a small page of a file, so its huge pages cost nothing.
+        let paging = Paging {
+            small_pages: false,
+            ..self.0.paging
+        };
+        paging.apply(memory)?;
         machine::restore(self, &snapshot.index.state)?;
         self.take_locks()
     }

@@ -10,6 +10,7 @@ mod file;
 mod import;
 mod machine;
 mod populated;
+mod resident;
 #[cfg(test)]
 mod tests;
 

@@ -13,7 +13,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use runxc_protocol::{self as protocol, Descriptor, Request};
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 pub use self::instance::Instance;
 use self::process::Order;
@@ -94,12 +94,10 @@ impl Nursery {
 
     /// Ends the booted VM, and keeps its memory and files for the clones.
     pub fn keep(&self, template: Instance) -> Result<()> {
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file = File::from(memfd_create("template", flags).context("cannot make a template")?);
+        let file = memfd_create("snapshot", MemfdFlags::CLOEXEC);
+        let file = File::from(file.context("cannot make a template")?);
         let _suspension = template.monitor.suspend(NAME.into(), true)?;
         template.monitor.save(&file, self.ram, Vec::new())?;
-        let all = SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL;
-        fcntl_add_seals(&file, all).context("cannot seal the template")?;
         self.order(&Order::Keep, Some(file.as_fd())).map(drop)
     }
 

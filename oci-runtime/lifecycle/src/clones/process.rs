@@ -148,7 +148,7 @@ impl Process {
 
     fn keep(&mut self, file: File) -> Result<()> {
         self.end_all();
-        self.snapshot = Some(Snapshot::open(file)?);
+        self.snapshot = Some(Snapshot::open(file)?.into_resident()?);
         Ok(())
     }
 

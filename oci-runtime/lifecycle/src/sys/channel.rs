@@ -60,7 +60,10 @@ impl Channel {
 
     /// The peer's end is `UnexpectedEof`, and the time limit is `WouldBlock`.
     pub fn receive_with<M: DeserializeOwned>(&self) -> io::Result<(M, Option<OwnedFd>)> {
-        let mut packet = vec![0; MAX_PACKET];
+        // Most are tiny, and clearing the largest buffer would cost more than all else.
+        let measure = RecvFlags::PEEK | RecvFlags::TRUNC;
+        let next = retry_on_intr(|| net::recvmsg(self, &mut [], &mut Default::default(), measure))?;
+        let mut packet = vec![0; next.bytes.min(MAX_PACKET)];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let received = retry_on_intr(|| {

@@ -1,0 +1,112 @@
+//! A snapshot that is kept in memory for many VMs. What they only read, such as the kernel's code,
+//! then takes one fault for each huge page.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::FileExt;
+
+use super::Snapshot;
+use crate::error::{During, Error, os_result};
+use crate::memory::{HUGE_PAGE, PAGE};
+
+const PAGES_IN_HUGE: u64 = HUGE_PAGE / PAGE;
+
+impl Snapshot {
+    /// Copies the memory to a sealed file in which each page has its own place.
+    pub fn into_resident(mut self) -> Result<Self, Error> {
+        let (file, dense) = self.spread_out().during("copy a snapshot to memory")?;
+        let huge = dense.iter().map(|number| number * PAGES_IN_HUGE);
+        let huge = huge.map(|start| start..start + PAGES_IN_HUGE);
+        self.index.extents = union(self.index.extents.iter().cloned().chain(huge).collect());
+        (self.file, self.is_resident) = (file, true);
+        Ok(self)
+    }
+
+    /// Also returns the huge pages that are at least half used.
+    fn spread_out(&self) -> io::Result<(File, Vec<u64>)> {
+        let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
+        // SAFETY: the name is a C string, and the result a new descriptor.
+        let file = unsafe {
+            File::from_raw_fd(os_result(libc::memfd_create(c"template".as_ptr(), flags))?)
+        };
+        file.set_len(self.index.pages * PAGE)?;
+        let mut used = vec![0; (self.index.pages / PAGES_IN_HUGE) as usize];
+        let mut bytes = [0; PAGE as usize];
+        for (extent, offset) in self.extents() {
+            for (page, offset) in extent.zip((offset..).step_by(PAGE as usize)) {
+                self.file.read_exact_at(&mut bytes, offset)?;
+                if bytes != [0; PAGE as usize] {
+                    file.write_all_at(&bytes, page * PAGE)?;
+                    let count = used.get_mut((page / PAGES_IN_HUGE) as usize);
+                    count.into_iter().for_each(|count| *count += 1);
+                }
+            }
+        }
+        let dense = (0..)
+            .zip(used)
+            .filter(|&(_, count)| count >= PAGES_IN_HUGE / 2);
+        let dense: Vec<_> = dense.map(|(number, _)| number).collect();
+        dense
+            .iter()
+            .for_each(|number| collapse(&file, number * HUGE_PAGE));
+        let all = libc::F_SEAL_WRITE | libc::F_SEAL_GROW | libc::F_SEAL_SHRINK | libc::F_SEAL_SEAL;
+        // SAFETY: takes no pointer.
+        os_result(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_ADD_SEALS, all) })?;
+        Ok((file, dense))
+    }
+}
+
+/// A host before Linux 6.1, or one that is short of huge pages, keeps the small ones.
+fn collapse(file: &File, offset: u64) {
+    const SIZE: usize = HUGE_PAGE as usize;
+    let (private, shared) = (
+        libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
+        libc::MAP_SHARED | libc::MAP_FIXED,
+    );
+    // SAFETY: maps over an aligned part of a new reservation, and removes both.
+    unsafe {
+        let room = libc::mmap(
+            std::ptr::null_mut(),
+            2 * SIZE,
+            libc::PROT_NONE,
+            private,
+            -1,
+            0,
+        );
+        if room == libc::MAP_FAILED {
+            return;
+        }
+        let start = room.map_addr(|address| address.next_multiple_of(SIZE));
+        if libc::mmap(
+            start,
+            SIZE,
+            libc::PROT_READ,
+            shared,
+            file.as_raw_fd(),
+            offset as i64,
+        ) == start
+        {
+            libc::madvise(start, SIZE, libc::MADV_COLLAPSE);
+        }
+        libc::munmap(room, 2 * SIZE);
+    }
+}
+
+fn union(mut ranges: Vec<Range<u64>>) -> Vec<Range<u64>> {
+    ranges.sort_by_key(|range| range.start);
+    ranges.dedup_by(|next, kept| {
+        let touches = next.start <= kept.end;
+        if touches {
+            kept.end = kept.end.max(next.end);
+        }
+        touches
+    });
+    ranges
+}
+
+#[test]
+fn ranges_that_touch_are_joined() {
+    assert_eq!(union(vec![9..12, 0..8, 2..4, 12..13]), [0..8, 9..13]);
+}
