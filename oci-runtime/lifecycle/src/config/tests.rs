@@ -173,7 +173,7 @@ fn a_bound_sys_becomes_the_guests() {
 fn the_settings_give_defaults_and_can_forbid_annotations() {
     let text = b"memory = '96m'\nvcpus = 1\nmode = 'ring3'\nkernel = 'own'\nallowed_annotations = ['io.runxc.kernel']";
     let settings = Settings::parse(text, Path::new("settings")).unwrap();
-    let shape = |path, value| Ok::<_, Error>(plan_under(&settings, path, value)?.shape(&settings));
+    let shape = |path, value| Shape::of(&plan_under(&settings, path, value)?, &settings);
 
     let Shape { size, boot, .. } = shape("hostname", json!("plain")).unwrap();
     assert_eq!(
