@@ -111,8 +111,14 @@ fn idle_clone() -> f64 {
     let host = FunctionHost::start(&[("f", &keys)]);
     let available = || {
         sleep(REST * 3);
-        let text = std::fs::read_to_string("/proc/meminfo").unwrap();
-        meter::number(&text, "MemAvailable").unwrap() / 1024.0
+        let read = |path| std::fs::read_to_string(path).unwrap();
+        // Free pages on the CPUs' own lists are not counted as available.
+        let zones = read("/proc/zoneinfo");
+        let listed = zones
+            .lines()
+            .filter_map(|line| meter::number(line, "count:"));
+        let counted = meter::number(&read("/proc/meminfo"), "MemAvailable").unwrap();
+        (counted + listed.sum::<f64>() * 4.0) / 1024.0
     };
     let before = available();
     let mut clients: Vec<_> = (0..IDLE_CLONES).map(|_| host.connect().unwrap()).collect();
