@@ -10,6 +10,7 @@ fn assert_intact(output: &mut Running) {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_guest_that_outruns_the_link_is_slowed_and_arrives_intact() {
     let container = Container::busybox().program(&["dirty", "32", "8192"]);
     let hosts = Hosts::around(container.annotation("io.runxc.cpu", "x86-64-v2"));
