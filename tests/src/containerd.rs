@@ -60,7 +60,8 @@ netns_mounts_under_state_dir = true
         fs::write(this.path("cni/test.conflist"), network.to_string()).unwrap();
         fs::write(this.path("config.toml"), change(settings)).unwrap();
         this.launch();
-        let config = json!({"Cmd": ["sleep", "1000d"]});
+        // critest takes any process named `sleep` for its own.
+        let config = json!({"Cmd": ["busybox", "sleep", "1000d"]});
         this.import(
             &[image],
             &checkout().join("target/podman/busybox.tar"),
