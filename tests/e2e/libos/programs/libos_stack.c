@@ -5,6 +5,8 @@
 #define MSR_X2APIC_ID 0x802
 #define MSR_X2APIC_ICR 0x830
 #define ICR_NMI 0x400
+/* Enough for some to fall on each instruction of a call. */
+#define NMIS 400
 
 /*
  * Fills `words` below the stack pointer, then spins and makes a system call
@@ -78,7 +80,7 @@ THREAD(send_nmis)
 	pin_to(1);
 	while (apic_id < 0)
 		;
-	for (; nmis < 100; nmis++) {
+	for (; nmis < NMIS; nmis++) {
 		__asm__ volatile("wrmsr" : : "c"(MSR_X2APIC_ICR), "a"(ICR_NMI), "d"(apic_id));
 		usleep(500);
 	}
@@ -108,7 +110,7 @@ static void run_under_nmis(void)
 	pin_to(0);
 	__asm__ volatile("rdmsr" : "=a"(id) : "c"(MSR_X2APIC_ID) : "rdx");
 	apic_id = id;
-	while (nmis < 100)
+	while (nmis < NMIS)
 		CHECK(canaries_survive(256, 100));
 	CHECK(nmis_taken() > before);
 }
