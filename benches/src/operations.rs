@@ -14,6 +14,9 @@ type Operation = (&'static str, &'static str, u64);
 /// gVisor takes this many times fewer, or it would take hours.
 const RUNSC_DIVISOR: u64 = 100;
 
+/// By then the guest must ask the host about each file again.
+const AFTER_A_PAUSE: &str = "read it again after a pause, per file";
+
 pub const SYSTEM_CALLS: [Operation; 7] = [
     ("getppid", "getppid", 500_000),
     ("dup, close, getpid, getuid, umask", "mix", 30_000),
@@ -33,6 +36,7 @@ pub fn files(selection: &Selection) -> Vec<Table> {
         ("copy 1 KiB", "copy", 1_000),
         ("walk a cached tree, per file", "walk", 400),
         ("read a cached tree, per file", "read", 400),
+        (AFTER_A_PAUSE, "read", 400),
     ];
     compare(selection, &operations, Container::system)
 }
@@ -62,8 +66,14 @@ fn compare(
                     Contender::Runsc => meter::scaled(count).div_ceil(RUNSC_DIVISOR).max(10),
                     _ => meter::scaled(count),
                 };
-                repeat(&mut program, name, count);
+                // A guest keeps a file open from its second use.
+                for _ in 0..2 {
+                    repeat(&mut program, name, count);
+                }
                 for _ in 0..meter::rounds() {
+                    if row == AFTER_A_PAUSE {
+                        meter::let_files_settle();
+                    }
                     let ((done, trapped), cost) =
                         meter::measure(|| repeat(&mut program, name, count));
                     costs.add(row, column, cost.amount / done);

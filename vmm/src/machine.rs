@@ -118,6 +118,7 @@ impl Machine {
         transports.push(devices.add(|_| Ok(virtio::Rng))?);
         transports.push(devices.add(|_| Ok(virtio::Balloon))?);
 
+        let mut changes = None;
         if let Some(share) = self.share {
             let spawner = Spawner::new(Kind::Files, ending)?;
             let mut files = new_worker()?;
@@ -126,6 +127,7 @@ impl Machine {
                 for helper in fs.helpers() {
                     spawner.spawn("files-sync", helper)?;
                 }
+                changes = Some(fs.changes.clone());
                 Ok(fs)
             })?);
             spawner.spawn("files", move || files.run())?;
@@ -133,6 +135,7 @@ impl Machine {
         wire(&self.vm, &transports).during("wire the devices")?;
         let completion = ending.clone();
         Spawner::new(Kind::Devices, ending)?.spawn("devices", move || {
+            changes.inspect(virtio::Changes::listen);
             devices.run();
             completion.complete();
         })?;

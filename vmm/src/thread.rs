@@ -55,7 +55,8 @@ impl Spawner {
     }
 }
 
-fn prepare(kind: Kind) -> io::Result<()> {
+/// All but SIGSYS, which reports a refused system call.
+pub fn block_signals() {
     let mut signals = MaybeUninit::uninit();
     // SAFETY: sigfillset initialises the set before the other calls use it.
     unsafe {
@@ -63,6 +64,10 @@ fn prepare(kind: Kind) -> io::Result<()> {
         libc::sigdelset(signals.as_mut_ptr(), libc::SIGSYS);
         libc::pthread_sigmask(libc::SIG_SETMASK, signals.as_ptr(), ptr::null_mut());
     }
+}
+
+fn prepare(kind: Kind) -> io::Result<()> {
+    block_signals();
     if kind == Kind::Files {
         // The file server changes its umask and directory in mid-request.
         // SAFETY: affects only those, and only for this thread.

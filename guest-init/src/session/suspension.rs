@@ -14,6 +14,8 @@ use super::stream::Stream;
 use super::{Duties, Session};
 use crate::sys::{self, check};
 
+const CLOSE_KEPT_FILES: &str = "/sys/module/fuse/parameters/pause_keeping";
+
 impl Session<'_> {
     pub(super) fn run_errands(&mut self, duties: Duties) -> Result<()> {
         for errand in duties.errands.take() {
@@ -22,6 +24,8 @@ impl Session<'_> {
                     if freeze {
                         duties.cgroup.freeze(true)?;
                     }
+                    // The copy would not hear of changes to them.
+                    sys::set(CLOSE_KEPT_FILES, 1)?;
                     let moved = self.suspend(connection, duties)?;
                     // The copy of a paused container runs.
                     if freeze || moved {

@@ -6,6 +6,7 @@ mod clock;
 mod durability;
 mod exec;
 mod files;
+mod hot_files;
 mod identity;
 mod leftovers;
 mod mounts;

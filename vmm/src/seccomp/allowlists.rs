@@ -4,6 +4,7 @@ use libc::*;
 
 use super::{Condition, Rule, allow, allow_if, allow_masked};
 
+pub const F_SETOWN_EX: c_int = 15;
 const KVM_RUN: u64 = 0xae80;
 const KVM_GET_REGS: u64 = 0x8090_ae81;
 const KVM_GET_VCPU_EVENTS: u64 = 0x8040_ae9f;
@@ -123,6 +124,10 @@ const FILES: &[Rule] = &[
     allow_masked(SYS_flock, 1, LOCK_NB as u32, LOCK_NB as u64),
     allow_if(SYS_fcntl, 1, F_OFD_SETLK as u64),
     allow_if(SYS_fcntl, 1, F_OFD_GETLK as u64),
+    // Hearing of changes
+    allow_if(SYS_fcntl, 1, F_NOTIFY as u64),
+    allow_if(SYS_fcntl, 1, F_SETOWN_EX as u64),
+    allow(SYS_rt_sigtimedwait),
     // Names. Never a device node, nor a whiteout, which is one.
     allow(SYS_mkdirat),
     allow_masked(SYS_mknodat, 2, S_IFMT, S_IFREG as u64),

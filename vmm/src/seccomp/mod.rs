@@ -16,8 +16,8 @@ use seccompiler::{
     SeccompFilter, SeccompRule, TargetArch, sock_filter,
 };
 
-pub(crate) use self::allowlists::Kind;
 pub use self::allowlists::{COMMON, CONTROL};
+pub(crate) use self::allowlists::{F_SETOWN_EX, Kind};
 use crate::error::{During, Error, os_result};
 
 /// Allows a system call. Several rules for one call are alternatives.

@@ -20,7 +20,7 @@ use std::any::Any;
 use vmm_sys_util::epoll::EventSet;
 
 pub use self::balloon::Balloon;
-pub use self::fs::Fs;
+pub use self::fs::{Changes, Fs};
 pub use self::mmio::{INTERRUPT_ACK, QUEUE_NOTIFY, Transport};
 pub use self::net::Net;
 use self::queue::Queues;

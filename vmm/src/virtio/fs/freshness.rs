@@ -8,7 +8,7 @@ use virtiofsd::fuse::Attr;
 
 /// Timestamps are coarse, so a file that changed this lately could change again
 /// and look the same.
-const SETTLING: Duration = Duration::from_secs(2);
+pub const SETTLING: Duration = Duration::from_secs(2);
 
 /// Digests of a file's size and times; 0 where unknown.
 #[derive(Clone, Default)]
@@ -32,11 +32,15 @@ impl Freshness {
         self.told != 0 && self.told != digest(attr)
     }
 
+    pub fn is_cached(&self, attr: &Attr) -> bool {
+        self.cached == digest(attr)
+    }
+
     /// Notes an open, and says whether the pages that the guest has are still good.
     pub fn open(&mut self, attr: &Attr) -> bool {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let settled = now.saturating_sub(SETTLING).as_secs() >= attr.ctime;
-        let unchanged = self.cached == digest(attr);
+        let unchanged = self.is_cached(attr);
         self.cached = if settled { digest(attr) } else { 0 };
         unchanged
     }

@@ -14,7 +14,7 @@ use virtiofsd::soft_idmap::Id;
 
 use super::nodes::stale;
 use super::session::{Handle, OPEN_FLAGS, Session};
-use super::{Limits, component, errno};
+use super::{Changes, Limits, component, errno};
 use crate::error::os_result;
 use crate::thread::lock;
 
@@ -29,9 +29,9 @@ pub struct Guard {
 }
 
 impl Guard {
-    pub fn new(backend: PassthroughFs, limits: Limits) -> Self {
+    pub fn new(backend: PassthroughFs, changes: Arc<Changes>, limits: Limits) -> Self {
         let backend = Arc::new(backend);
-        let session = Arc::new(Mutex::new(Session::new(backend.clone(), limits)));
+        let session = Arc::new(Mutex::new(Session::new(backend.clone(), changes, limits)));
         Self {
             backend,
             session,

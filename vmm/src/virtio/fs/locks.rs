@@ -6,20 +6,16 @@
 //! its own and takes open file description locks on that.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use virtiofsd::filesystem::{FileSystem, ZeroCopyWriter};
 use virtiofsd::fuse::{FileLock, LK_FLOCK, LkIn};
-use virtiofsd::oslib::ReadvFlags;
 use virtiofsd::passthrough::PassthroughFs;
 
+use super::descriptor::{Description, with_descriptor};
+use super::errno;
 use super::session::Handle;
-use super::{errno, nobody};
-use crate::error::os_result;
 
 /// The host's kernel charges the memory of a lock to no cgroup.
 pub const MAX_RANGES: usize = 8192;
@@ -82,14 +78,6 @@ struct Owner {
     held: Vec<Range>,
 }
 
-/// A file that is open in virtiofsd, and unknown to the guest.
-struct Description {
-    backend: Arc<PassthroughFs>,
-    inode: u64,
-    inner: u64,
-    access: i32,
-}
-
 impl Locks {
     pub fn new(backend: Arc<PassthroughFs>) -> Self {
         Self {
@@ -125,7 +113,7 @@ impl Locks {
             return Err(errno(libc::ENOLCK));
         }
         let owner = self.owner(key, file, handle, range.kind)?;
-        owner.file.control(libc::F_OFD_SETLK, &mut lock)?;
+        owner.file.call(control(libc::F_OFD_SETLK, &mut lock))?;
         (owner.held, owner.handle) = (held, handle);
         self.ranges = ranges;
         Ok(())
@@ -170,7 +158,7 @@ impl Locks {
                 .get(&key)
                 .map_or(Vec::new(), |owner| owner.held.clone());
             for range in &held {
-                new.control(libc::F_OFD_SETLK, &mut range.to_flock()?)?;
+                new.call(control(libc::F_OFD_SETLK, &mut range.to_flock()?))?;
             }
             self.owners.insert(
                 key,
@@ -211,13 +199,8 @@ impl Locks {
             .owner
             .and_then(|owner| self.owners.get(&(file.node, owner)));
         let inner = owner.map_or(file.inner, |owner| owner.file.inner);
-        control(
-            &self.backend,
-            file.inode,
-            inner,
-            libc::F_OFD_GETLK,
-            &mut lock,
-        )?;
+        let test = control(libc::F_OFD_GETLK, &mut lock);
+        with_descriptor(&self.backend, file.inode, inner, test)?;
         Ok(FileLock {
             start: lock.l_start as u64,
             end: if lock.l_len == 0 {
@@ -306,67 +289,7 @@ impl Range {
     }
 }
 
-impl Description {
-    fn open(backend: &Arc<PassthroughFs>, inode: u64, access: i32) -> io::Result<Self> {
-        let inner = backend.open(nobody(), inode, false, access as u32)?.0;
-        let inner = inner.ok_or_else(|| errno(libc::EIO))?;
-        Ok(Self {
-            backend: backend.clone(),
-            inode,
-            inner,
-            access,
-        })
-    }
-
-    fn control(&self, command: i32, lock: &mut libc::flock) -> io::Result<()> {
-        control(&self.backend, self.inode, self.inner, command, lock)
-    }
-}
-
-impl Drop for Description {
-    fn drop(&mut self) {
-        let _ = self
-            .backend
-            .release(nobody(), self.inode, 0, self.inner, false, false, None);
-    }
-}
-
-fn control(
-    backend: &PassthroughFs,
-    inode: u64,
-    inner: u64,
-    command: i32,
-    lock: &mut libc::flock,
-) -> io::Result<()> {
+fn control(command: i32, lock: &mut libc::flock) -> impl FnMut(i32) -> i32 {
     // SAFETY: both lock commands take a pointer to one flock.
-    with_descriptor(backend, inode, inner, |fd| unsafe {
-        libc::fcntl(fd, command, &raw mut *lock)
-    })
-}
-
-/// Makes a libc call on the descriptor of a handle. virtiofsd shows that only to
-/// the sink of a read.
-fn with_descriptor(
-    backend: &PassthroughFs,
-    inode: u64,
-    inner: u64,
-    call: impl FnMut(i32) -> i32,
-) -> io::Result<()> {
-    struct Sink<F>(F);
-
-    impl<F: FnMut(i32) -> i32> ZeroCopyWriter for Sink<F> {
-        fn read_from_file_at(
-            &mut self,
-            file: &File,
-            _: usize,
-            _: u64,
-            _: Option<ReadvFlags>,
-        ) -> io::Result<usize> {
-            os_result(self.0(file.as_raw_fd())).map(|_| 0)
-        }
-    }
-
-    backend
-        .read(nobody(), inode, inner, Sink(call), 0, 0, None, 0)
-        .map(drop)
+    move |fd| unsafe { libc::fcntl(fd, command, &raw mut *lock) }
 }

@@ -1,5 +1,7 @@
 //! virtio-fs: a directory of the host, served in process by the virtiofsd crate.
 
+mod changes;
+mod descriptor;
 mod freshness;
 mod guard;
 mod locks;
@@ -8,6 +10,7 @@ mod service;
 mod session;
 #[cfg(test)]
 mod tests;
+mod watches;
 
 use std::ffi::CStr;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -22,6 +25,7 @@ use virtiofsd::passthrough::{self, NegotiationMode, PassthroughFs};
 use vm_memory::ByteValued;
 use vmm_sys_util::eventfd::EventFd;
 
+pub use self::changes::Changes;
 use self::guard::Guard;
 use self::service::Service;
 use self::session::FsState;
@@ -83,6 +87,7 @@ impl Limits {
 pub struct Fs {
     tag: [u8; TAG_LEN],
     service: Arc<Service>,
+    pub changes: Arc<Changes>,
     jobs: Sender<Job>,
     desk: Arc<Desk>,
     delegated: usize,
@@ -141,13 +146,15 @@ impl Fs {
             guest_fd_limit: limits.descriptors,
             ..Default::default()
         });
-        let guard = Guard::new(backend.during("open the share")?, limits);
+        let changes = Changes::new(memory).during("handle SIGIO")?;
+        let guard = Guard::new(backend.during("open the share")?, changes.clone(), limits);
         let (jobs, receiver) = channel();
         let bell = event().and_then(|bell| watcher.wake_on(&bell).map(|()| bell));
         Ok(Self {
             tag,
             service: Service::new(guard, memory)
                 .during("give the file server the guest's memory")?,
+            changes,
             jobs,
             desk: Arc::new(Desk {
                 jobs: Mutex::new(receiver),
@@ -217,6 +224,7 @@ impl Device for Fs {
             .into_iter()
             .filter(|(job, _)| job.generation == self.generation)
         {
+            self.changes.catch_up();
             queues.push(job.queue, job.chain.head_index(), result?)?;
         }
         for queue in 0..QUEUES {
@@ -226,7 +234,9 @@ impl Device for Fs {
                 chain.readable.read(header.as_mut_slice());
                 let is_slow = SLOW.iter().any(|&opcode| opcode as u32 == header.opcode);
                 if !(is_slow && self.delegate(queue, &descriptors)) {
-                    queues.push(queue, chain.head, self.service.answer(descriptors)?)?;
+                    let len = self.service.answer(descriptors)?;
+                    self.changes.catch_up();
+                    queues.push(queue, chain.head, len)?;
                     queues.announce()?;
                 }
             }

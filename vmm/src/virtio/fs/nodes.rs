@@ -67,6 +67,10 @@ impl Node {
         (self.unseen || self.host_inode == attr.ino) && (self.mode ^ attr.mode) & libc::S_IFMT == 0
     }
 
+    pub fn parent(&self) -> Option<u64> {
+        self.place.as_ref().map(|place| place.0)
+    }
+
     /// Notes attributes on their way to the guest.
     pub fn tell(&mut self, attr: &Attr) {
         (self.host_inode, self.mode, self.unseen) = (attr.ino, attr.mode, false);

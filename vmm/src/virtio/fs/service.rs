@@ -10,7 +10,7 @@ use virtiofsd::descriptor_utils::{Reader, Writer};
 use virtiofsd::filesystem::{FileSystem, FsOptions};
 use virtiofsd::fuse::{
     BatchForgetIn, ForgetIn, ForgetOne, InHeader, KERNEL_MINOR_VERSION, KERNEL_VERSION, LkIn,
-    Opcode, OutHeader,
+    Opcode, OpenOut, OutHeader,
 };
 use virtiofsd::server::Server;
 use vm_memory::mmap::MmapRegionBuilder;
@@ -23,6 +23,15 @@ use super::guard::Guard;
 use super::{errno, nobody};
 use crate::memory::Memory;
 use crate::virtio::Fault;
+
+/// X-LibOS's own requests. Each carries one number, and is answered as an open is.
+///
+/// Opens a node for reading and watches it. The number is the address of the count of changes.
+pub const OPEN_TO_KEEP: u32 = 0x5801;
+/// Gives another handle, for reading, on the file that a handle has open.
+pub const OPEN_AGAIN: u32 = 0x5802;
+/// In the flags of the reply to [`OPEN_TO_KEEP`].
+pub const WATCHED: u32 = 1 << 31;
 
 pub struct Service {
     pub guard: Guard,
@@ -67,6 +76,7 @@ impl Service {
             Ok(opcode @ (Opcode::Getlk | Opcode::Setlk | Opcode::Setlkw)) => {
                 self.lock(opcode, body)
             }
+            _ if matches!(header.opcode, OPEN_TO_KEEP | OPEN_AGAIN) => self.open(header, body),
             _ => match self
                 .server
                 .handle_message::<()>(request, reply.clone(), None)
@@ -92,6 +102,26 @@ impl Service {
             Opcode::Getlk => Ok(session.test_lock(request)?.as_slice().into()),
             _ => session.set_lock(request).map(|()| Vec::new()),
         }
+    }
+
+    fn open(&self, header: InHeader, mut body: Reader) -> io::Result<Vec<u8>> {
+        const READ: u32 = libc::O_RDONLY as u32;
+        let number = body.read_obj::<u64>()?;
+        let mut session = self.guard.session();
+        let mut reply = OpenOut::default();
+        if header.opcode == OPEN_AGAIN {
+            let node = session.handle(number)?.node;
+            reply.fh = session.open(node, READ)?;
+        } else {
+            let (handle, options) = session.open_fresh(header.into(), header.nodeid, READ)?;
+            let watched = if session.watch(handle, number) {
+                WATCHED
+            } else {
+                0
+            };
+            (reply.fh, reply.open_flags) = (handle, options.bits() | watched);
+        }
+        Ok(reply.as_slice().into())
     }
 
     /// Does what the guest's FUSE_INIT did. The server keeps the options that

@@ -11,7 +11,8 @@ use virtiofsd::passthrough::PassthroughFs;
 
 use super::locks::{Locks, Request};
 use super::nodes::{Node, Nodes, stale};
-use super::{Limits, errno, nobody};
+use super::watches::Watches;
+use super::{Changes, Limits, errno, nobody};
 use crate::state::{State, StateError};
 
 /// Others, such as O_PATH and O_TMPFILE, would change what an open does on the host.
@@ -22,6 +23,7 @@ pub struct Session {
     backend: Arc<PassthroughFs>,
     pub nodes: Nodes,
     locks: Locks,
+    watches: Watches,
     /// Locks that the guest believes it has, and that have yet to be taken on the host.
     owed: Vec<Request>,
     handles: BTreeMap<u64, Handle>,
@@ -65,10 +67,16 @@ impl State for FsState {
 }
 
 impl Session {
-    pub fn new(backend: Arc<PassthroughFs>, limits: Limits) -> Self {
+    pub fn new(backend: Arc<PassthroughFs>, changes: Arc<Changes>, limits: Limits) -> Self {
         Self {
             nodes: Nodes::new(backend.clone(), limits.nodes, limits.idle_descriptors),
             locks: Locks::new(backend.clone()),
+            // Each takes up to four descriptors.
+            watches: Watches::new(
+                backend.clone(),
+                changes,
+                limits.idle_descriptors.div_ceil(4),
+            ),
             owed: Vec::new(),
             backend,
             handles: BTreeMap::new(),
@@ -91,6 +99,7 @@ impl Session {
     pub fn end(&mut self) {
         self.locks = Locks::new(self.backend.clone());
         self.owed.clear();
+        self.watches.clear();
         self.backend.destroy();
         self.nodes.clear();
         self.handles.clear();
@@ -172,6 +181,27 @@ impl Session {
         Ok((self.open(node, flags)?, options))
     }
 
+    /// Says whether the word at `address` will count the next change to a file, which is just as
+    /// it was when `handle` was opened.
+    pub fn watch(&mut self, handle: u64, address: u64) -> bool {
+        let watched = self.watches.changes.count_at(address) && self.try_watch(handle).is_some();
+        if !watched {
+            self.watches.remove(handle);
+        }
+        watched
+    }
+
+    fn try_watch(&mut self, handle: u64) -> Option<()> {
+        let file = self.handle(handle).ok()?;
+        let folder = self.nodes.get(file.node).ok()?.parent()?;
+        let inode = self.nodes.resolve(folder).ok()?;
+        self.watches.add(handle, file, folder, inode)?;
+        // It may have changed before the watch began.
+        let attr = self.nodes.verify(file.node).ok()??;
+        let freshness = &self.nodes.get(file.node).ok()?.freshness;
+        freshness.is_cached(&attr).then_some(())
+    }
+
     /// An open of this thread is about to be refused as stale.
     pub fn expect_retry(&mut self, context: Context) {
         self.retrying.truncate(MAX_RETRYING - 1);
@@ -191,6 +221,7 @@ impl Session {
         } = self.handle(handle)?;
         self.handles.remove(&handle);
         self.locks.release(node, handle);
+        self.watches.remove(handle);
         self.nodes.unpin(node);
         self.backend
             .release(nobody(), inode, 0, inner, false, false, None)

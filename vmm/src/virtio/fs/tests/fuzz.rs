@@ -165,7 +165,14 @@ fn request(rng: &mut Rng, nodes: &[u64], handles: &[u64]) -> Vec<u8> {
         CopyFileRange => words(&[fh, offset, other, fh_out, number(rng), size.into(), 0]),
         _ => words(&[fh, offset, rng.u64(..5), 0]),
     };
-    let mut request = Client::request(opcode as u32, node, &[&body]);
+    let mut request = match (opcode, rng.u8(..4)) {
+        (Open, 0) => Client::request(OPEN_AGAIN, node, &[&words(&[fh])]),
+        (Open, 1) => {
+            let address = if rng.bool() { COUNTER } else { offset };
+            Client::request(OPEN_TO_KEEP, node, &[&words(&[address])])
+        }
+        _ => Client::request(opcode as u32, node, &[&body]),
+    };
     // These two would take as much of the test machine's storage as they were told to.
     if rng.u8(..4) == 0 && !matches!(opcode, Fallocate | CopyFileRange) {
         fuzz::mutate(rng, &mut request);
@@ -207,6 +214,7 @@ fn storm(rng: &mut Rng, folder: &Path, proc_self_fd: File) {
     let before = outside();
     let mut client = Client::unmounted(folder, proc_self_fd);
     client.mount();
+    client.listen();
     let (mut nodes, mut handles) = (vec![ROOT], vec![0]);
     for _ in 0..400 {
         let request = request(

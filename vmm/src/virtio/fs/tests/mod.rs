@@ -4,6 +4,7 @@ mod behaviour;
 mod confinement;
 mod fuzz;
 mod locks;
+mod watches;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -12,12 +13,15 @@ use std::thread;
 use tempfile::TempDir;
 use virtiofsd::fuse::*;
 
+use super::service::{OPEN_AGAIN, OPEN_TO_KEEP, WATCHED};
 use super::*;
 use crate::seccomp::Kind;
 use crate::virtio::driver::Driver;
 
 const ROOT: u64 = 1;
 const REQUESTS: usize = 1;
+/// Where the guest has changes counted. No ring or buffer is there.
+const COUNTER: u64 = 0x800;
 const LIMITS: Limits = Limits {
     nodes: 1000,
     handles: 16,
@@ -104,8 +108,12 @@ impl Client {
     }
 
     fn call(&mut self, opcode: Opcode, node: u64, parts: &[&[u8]]) -> Reply {
+        self.call_by_number(opcode as u32, node, parts)
+    }
+
+    fn call_by_number(&mut self, opcode: u32, node: u64, parts: &[&[u8]]) -> Reply {
         let reply = self
-            .exchange(&Self::request(opcode as u32, node, parts), &[16, 4096])
+            .exchange(&Self::request(opcode, node, parts), &[16, 4096])
             .unwrap();
         match parse::<OutHeader>(&reply).error {
             0 => Ok(reply[16..].into()),
@@ -209,6 +217,13 @@ impl Client {
             rename.as_slice(),
             &format!("{}\0{new}", from.1),
         )
+    }
+
+    /// Makes this thread the one that carries packets.
+    fn listen(&self) {
+        self.driver
+            .transport
+            .with(|fs: &mut Fs| fs.changes.listen());
     }
 
     fn nodes(&self) -> usize {
