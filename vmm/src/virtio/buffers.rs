@@ -1,9 +1,9 @@
 //! One direction of a descriptor chain, as a run of bytes in guest memory.
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
+use smallvec::SmallVec;
 use vm_memory::VolatileSlice;
 
 use super::Fault;
@@ -13,33 +13,42 @@ use crate::error::os_result;
 /// at any moment, so copy out whatever is to be checked.
 #[derive(Default)]
 pub struct Buffers<'a> {
-    slices: VecDeque<VolatileSlice<'a>>,
+    slices: SmallVec<[VolatileSlice<'a>; 2]>,
+    /// How many of them are used up.
+    spent: usize,
     len: usize,
 }
 
 impl<'a> Buffers<'a> {
     pub fn append(&mut self, slice: VolatileSlice<'a>) {
         self.len += slice.len();
-        self.slices.push_back(slice);
+        self.slices.push(slice);
     }
 
     pub fn len(&self) -> usize {
         self.len
     }
 
+    pub fn count(&self) -> usize {
+        self.slices.len() - self.spent
+    }
+
     pub fn slices(&self) -> impl Iterator<Item = &VolatileSlice<'a>> {
-        self.slices.iter()
+        self.slices[self.spent..].iter()
     }
 
     /// The next piece of at most `limit` bytes.
     fn take(&mut self, limit: usize) -> Option<VolatileSlice<'a>> {
-        let front = self.slices.front_mut().filter(|_| limit > 0)?;
+        let front = self.slices.get_mut(self.spent).filter(|_| limit > 0)?;
         let piece = match front.split_at(limit) {
             Ok((piece, rest)) if !rest.is_empty() => {
                 *front = rest;
                 piece
             }
-            _ => self.slices.pop_front()?,
+            _ => {
+                self.spent += 1;
+                *front
+            }
         };
         self.len -= piece.len();
         Some(piece)
@@ -102,7 +111,7 @@ impl<'a> Buffers<'a> {
             let iov_base = slice.ptr_guard_mut().as_ptr().cast();
             libc::iovec { iov_base, iov_len }
         };
-        let vectors: Vec<_> = self.slices.iter().map(vector).collect();
+        let vectors: Vec<_> = self.slices().map(vector).collect();
         let done = os_result(call(vectors.as_ptr(), vectors.len() as i32))? as usize;
         let mut left = done;
         while let Some(piece) = self.take(left) {

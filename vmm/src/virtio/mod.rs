@@ -3,6 +3,7 @@
 
 mod balloon;
 mod buffers;
+mod chain;
 #[cfg(test)]
 mod driver;
 mod fs;

@@ -1,22 +1,23 @@
 //! A device's view of its virtqueues: checked chains in, used buffers out.
 
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::{AtomicU16, Ordering, fence};
 
 use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
-use vm_memory::{Bytes, GuestAddress, GuestMemory};
+use vm_memory::{GuestAddress, GuestMemory, VolatileMemory, VolatileSlice};
 use vmm_sys_util::eventfd::EventFd;
 
 use super::Fault;
-use super::buffers::Buffers;
+use super::chain::{Chain, DESCRIPTOR_LEN};
 use crate::memory::Memory;
 use crate::pages::PageSet;
 
 pub const QUEUE_SIZE: u16 = 512;
 
-/// With indirect descriptors a chain may be longer than its queue. This is also
-/// as many as readv(2) takes.
-const MAX_CHAIN: usize = 1024;
 const AVAIL_NO_INTERRUPT: u16 = 1;
+// Offsets in either ring.
+const FLAGS: usize = 0;
+const INDEX: usize = 2;
+const ENTRIES: usize = 4;
 
 /// A queue that the driver has set up, and whose rings lie in guest memory.
 pub struct Ring {
@@ -48,6 +49,32 @@ impl Ring {
         })
     }
 
+    fn available<'a>(&self, memory: &'a Memory) -> Result<VolatileSlice<'a>, Fault> {
+        area(memory, self.queue.avail_ring(), 6 + 2 * self.size())
+    }
+
+    fn size(&self) -> usize {
+        self.queue.size().into()
+    }
+
+    /// Whether a chain waits. If none does, the driver will kick.
+    fn has_more(&mut self, memory: &Memory, available: &VolatileSlice) -> Result<bool, Fault> {
+        let next = self.queue.next_avail();
+        let waiting = || load(available, INDEX).map(|index| index.wrapping_sub(next));
+        let mut count = waiting()?;
+        if count == 0 {
+            // Ask for a kick, then look again: a buffer may have come in between.
+            let asked = self.queue.enable_notification(&**memory);
+            if asked.map_err(|_| Fault::Layout)? {
+                count = waiting()?;
+            }
+        }
+        if count > self.queue.size() {
+            return Err(Fault::Overrun);
+        }
+        Ok(count > 0)
+    }
+
     fn wants_interrupt(&mut self, memory: &Memory) -> Result<bool, Fault> {
         let (old, new) = (self.announced, self.queue.next_used());
         if old == new {
@@ -56,25 +83,26 @@ impl Ring {
         self.announced = new;
         // The driver must see the used index before we read its wish.
         fence(Ordering::SeqCst);
-        let load = |offset| {
-            let address = GuestAddress(self.queue.avail_ring() + offset);
-            memory
-                .load::<u16>(address, Ordering::Relaxed)
-                .map_err(|_| Fault::Layout)
-        };
+        let available = self.available(memory)?;
         if !self.queue.event_idx_enabled() {
-            return Ok(load(0)? & AVAIL_NO_INTERRUPT == 0);
+            return Ok(load(&available, FLAGS)? & AVAIL_NO_INTERRUPT == 0);
         }
-        let used_event = load(4 + 2 * u64::from(self.queue.size()))?;
+        let used_event = load(&available, ENTRIES + 2 * self.size())?;
         Ok(new.wrapping_sub(used_event).wrapping_sub(1) < new.wrapping_sub(old))
     }
 }
 
-/// A request whose descriptors have been read once, and checked.
-pub struct Chain<'a> {
-    pub head: u16,
-    pub readable: Buffers<'a>,
-    pub writable: Buffers<'a>,
+fn area(memory: &Memory, address: u64, len: usize) -> Result<VolatileSlice<'_>, Fault> {
+    let slice = memory.get_slice(GuestAddress(address), len);
+    slice.map_err(|_| Fault::Layout)
+}
+
+fn word<'a>(ring: &'a VolatileSlice, offset: usize) -> Result<&'a AtomicU16, Fault> {
+    ring.get_atomic_ref(offset).map_err(|_| Fault::Layout)
+}
+
+fn load(ring: &VolatileSlice, offset: usize) -> Result<u16, Fault> {
+    Ok(word(ring, offset)?.load(Ordering::Acquire))
 }
 
 /// One pass over a device's queues. A queue that the driver left out is empty.
@@ -135,9 +163,13 @@ impl<'a> Queues<'a> {
 
     /// After `None`, the device is called again once there is more.
     pub fn pop(&mut self, index: usize) -> Result<Option<Chain<'a>>, Fault> {
-        self.pop_descriptors(index)?
-            .map(|descriptors| self.check(descriptors))
-            .transpose()
+        let Some((ring, available)) = self.with_more(index)? else {
+            return Ok(None);
+        };
+        let next = ring.queue.next_avail();
+        let head = load(&available, ENTRIES + 2 * (usize::from(next) % ring.size()))?;
+        ring.queue.set_next_avail(next.wrapping_add(1));
+        self.check(index, head).map(Some)
     }
 
     /// As [`pop`](Self::pop), with the descriptors still in guest memory.
@@ -145,6 +177,16 @@ impl<'a> Queues<'a> {
         &mut self,
         index: usize,
     ) -> Result<Option<DescriptorChain<Memory>>, Fault> {
+        let memory = self.memory.clone();
+        let Some((ring, _)) = self.with_more(index)? else {
+            return Ok(None);
+        };
+        let mut chains = ring.queue.iter(memory).map_err(|_| Fault::Overrun)?;
+        Ok(chains.next())
+    }
+
+    /// The queue and its available ring, if this pass may take a chain from it.
+    fn with_more(&mut self, index: usize) -> Result<Option<(&mut Ring, VolatileSlice<'a>)>, Fault> {
         let Some(ring) = &mut self.rings[index] else {
             return Ok(None);
         };
@@ -152,48 +194,22 @@ impl<'a> Queues<'a> {
             self.unfinished = true;
             return Ok(None);
         }
-        let next = |queue: &mut Queue| match queue.iter(self.memory.clone()) {
-            Ok(mut available) => Ok(available.next()),
-            Err(_) => Err(Fault::Overrun),
-        };
-        let mut chain = next(&mut ring.queue)?;
-        // Ask for a kick, then look again: a buffer may have come in between.
-        if chain.is_none()
-            && ring
-                .queue
-                .enable_notification(&**self.memory)
-                .map_err(|_| Fault::Layout)?
-        {
-            chain = next(&mut ring.queue)?;
+        let available = ring.available(self.memory)?;
+        if !ring.has_more(self.memory, &available)? {
+            return Ok(None);
         }
-        ring.budget -= u16::from(chain.is_some());
-        Ok(chain)
+        ring.budget -= 1;
+        Ok(Some((ring, available)))
     }
 
-    pub fn check(&mut self, descriptors: DescriptorChain<Memory>) -> Result<Chain<'a>, Fault> {
-        let mut chain = Chain {
-            head: descriptors.head_index(),
-            readable: Buffers::default(),
-            writable: Buffers::default(),
-        };
-        for descriptor in descriptors.take(MAX_CHAIN) {
-            let slice = self
-                .memory
-                .get_slice(descriptor.addr(), descriptor.len() as usize)
-                .map_err(|_| Fault::Address)?;
-            if let Some(written) = self.written.as_mut().filter(|_| descriptor.is_write_only()) {
-                written.insert_buffer(descriptor.addr().0, descriptor.len().into());
-            }
-            match descriptor.is_write_only() {
-                true => chain.writable.append(slice),
-                false if chain.writable.len() == 0 => chain.readable.append(slice),
-                false => break,
-            }
-            if !descriptor.has_next() {
-                return Ok(chain);
-            }
-        }
-        Err(Fault::Chain)
+    pub fn check(&mut self, index: usize, head: u16) -> Result<Chain<'a>, Fault> {
+        let ring = self.rings[index].as_ref().ok_or(Fault::Layout)?;
+        let table = area(
+            self.memory,
+            ring.queue.desc_table(),
+            DESCRIPTOR_LEN * ring.size(),
+        )?;
+        Chain::read(self.memory, table, head, self.written.as_deref_mut())
     }
 
     /// Returns the last `count` chains to the queue, unused.
@@ -212,20 +228,18 @@ impl<'a> Queues<'a> {
         let Some(Ring { queue, .. }) = &mut self.rings[index] else {
             return Ok(());
         };
+        let size = usize::from(queue.size());
+        let ring = area(self.memory, queue.used_ring(), 6 + 8 * size)?;
         let mut next = queue.next_used();
         for &(head, written) in used {
-            let place = GuestAddress(queue.used_ring() + 4 + 8 * u64::from(next % queue.size()));
+            let place = ring.get_ref(ENTRIES + 8 * (usize::from(next) % size));
             let element = [u32::from(head), written as u32];
-            self.memory
-                .write_obj(element, place)
-                .map_err(|_| Fault::Layout)?;
+            place.map_err(|_| Fault::Layout)?.store(element);
             next = next.wrapping_add(1);
         }
         queue.set_next_used(next);
-        let place = GuestAddress(queue.used_ring() + 2);
-        self.memory
-            .store(next, place, Ordering::Release)
-            .map_err(|_| Fault::Layout)
+        word(&ring, INDEX)?.store(next, Ordering::Release);
+        Ok(())
     }
 
     /// Interrupts the guest, if it wants to hear of what has been pushed.

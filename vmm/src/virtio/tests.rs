@@ -92,12 +92,14 @@ fn a_queue_of_impossible_shape_ends_the_vm() {
 
 #[test]
 fn a_malformed_chain_ends_the_vm() {
-    let cases: [(&[_], _); 6] = [
+    let cases: [(&[_], _); 8] = [
         (&[(MEMORY, 1, WRITE)], Fault::Address),
         (&[(MEMORY - 1, 2, WRITE)], Fault::Address),
         (&[(u64::MAX, u32::MAX, WRITE)], Fault::Address),
         (&[(0, 1, WRITE), (0, 1, 0)], Fault::Chain),
         (&[(0, 17, INDIRECT)], Fault::Chain),
+        (&[(0, 0, INDIRECT)], Fault::Chain),
+        (&[(MEMORY - 16, 32, INDIRECT)], Fault::Address),
         (&[(rings(0)[0], 16, INDIRECT)], Fault::Chain),
     ];
     for (chain, fault) in cases {

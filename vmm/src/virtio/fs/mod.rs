@@ -229,7 +229,7 @@ impl Device for Fs {
         }
         for queue in 0..QUEUES {
             while let Some(descriptors) = queues.pop_descriptors(queue)? {
-                let mut chain = queues.check(descriptors.clone())?;
+                let mut chain = queues.check(queue, descriptors.head_index())?;
                 let mut header = InHeader::default();
                 chain.readable.read(header.as_mut_slice());
                 let is_slow = SLOW.iter().any(|&opcode| opcode as u32 == header.opcode);

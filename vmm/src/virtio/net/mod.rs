@@ -8,6 +8,7 @@ mod tests;
 use std::io::{Read, Write};
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use vmm_sys_util::epoll::EventSet;
 
 use super::{Device, Fault, Model, Queues, Watcher};
@@ -137,7 +138,7 @@ fn deliver(packet: &mut [u8], queues: &mut Queues) -> Result<bool, Fault> {
     } else {
         1
     };
-    let (mut chains, mut room) = (Vec::new(), 0);
+    let (mut chains, mut room) = (SmallVec::<[_; 1]>::new(), 0);
     while room < packet.len() {
         let hopeless = chains.len() == most;
         let Some(chain) = (if hopeless { None } else { queues.pop(RX)? }) else {
@@ -152,8 +153,8 @@ fn deliver(packet: &mut [u8], queues: &mut Queues) -> Result<bool, Fault> {
     }
     packet[BUFFER_COUNT].copy_from_slice(&(chains.len() as u16).to_le_bytes());
     let mut rest = &*packet;
-    let mut used = Vec::with_capacity(chains.len());
-    for mut chain in chains {
+    let mut used = SmallVec::<[_; 4]>::new();
+    for chain in &mut chains {
         let written = chain.writable.write(rest);
         rest = &rest[written..];
         used.push((chain.head, written));
