@@ -4,20 +4,22 @@
 //! error and exits with status 159.
 
 mod allowlists;
+mod search;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::{mem, process, ptr};
 
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
-    SeccompFilter, SeccompRule, TargetArch, sock_filter,
+    SeccompFilter, SeccompRule, TargetArch,
 };
 
 pub use self::allowlists::{COMMON, CONTROL};
 pub(crate) use self::allowlists::{F_SETOWN_EX, Kind};
+use self::search::Verdict;
 use crate::error::{During, Error, os_result};
 
 /// Allows a system call. Several rules for one call are alternatives.
@@ -79,11 +81,11 @@ impl Filter {
 
 fn compile(rules: &[Rule]) -> Result<BpfProgram, BackendError> {
     let mut calls: BTreeMap<i64, Vec<SeccompRule>> = BTreeMap::new();
-    let mut plain = BTreeSet::new();
+    let mut verdicts = BTreeMap::new();
     for rule in rules {
         let (argument, mask, value) = match rule.condition {
             Condition::Always => {
-                plain.insert(rule.call as u32);
+                verdicts.insert(rule.call as u32, Verdict::Allow);
                 continue;
             }
             Condition::Masked {
@@ -93,6 +95,7 @@ fn compile(rules: &[Rule]) -> Result<BpfProgram, BackendError> {
             } => (argument, mask, value),
             Condition::FirstIsThisProcess => (0, u32::MAX, process::id().into()),
         };
+        verdicts.entry(rule.call as u32).or_insert(Verdict::Examine);
         let comparison = SeccompCmpOp::MaskedEq(mask.into());
         let condition =
             SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value)?;
@@ -101,35 +104,7 @@ fn compile(rules: &[Rule]) -> Result<BpfProgram, BackendError> {
     }
     let (refuse, allow) = (SeccompAction::Trap, SeccompAction::Allow);
     let rest = SeccompFilter::new(calls, refuse, allow, TargetArch::x86_64)?.try_into()?;
-    Ok([shortcut(&plain)?, rest].concat())
-}
-
-/// Allows these calls, and leaves all others to what follows. seccompiler would take five
-/// instructions for each, and the kernel's work on those is a tenth of a clone's start.
-fn shortcut(calls: &BTreeSet<u32>) -> Result<BpfProgram, BackendError> {
-    const X86_64: u32 = 0xc000_003e;
-    let (number, architecture) = (0, 4);
-    let step = |code: u32, k, jt, jf| sock_filter {
-        code: code as u16,
-        jt,
-        jf,
-        k,
-    };
-    let load = |offset| step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset, 0, 0);
-    let compare = |value, equal, other| step(libc::BPF_JMP | libc::BPF_JEQ, value, equal, other);
-    let too_long = |_| BackendError::FilterTooLarge(calls.len());
-    let end = u8::try_from(calls.len() + 3).map_err(too_long)?;
-    let mut program = vec![load(architecture), compare(X86_64, 0, end), load(number)];
-    let distances = (1..=end - 3).rev();
-    program.extend(
-        calls
-            .iter()
-            .zip(distances)
-            .map(|(&call, to_allow)| compare(call, to_allow, 0)),
-    );
-    program.push(step(libc::BPF_JMP | libc::BPF_JA, 1, 0, 0));
-    program.push(step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0));
-    Ok(program)
+    Ok([search::by_number(&verdicts)?, rest].concat())
 }
 
 fn prepare_process() -> io::Result<()> {
