@@ -15,25 +15,27 @@ const KIB_PER_MIB: f64 = 1024.0;
 /// Time for a guest to finish booting and to hand back the pages that it freed.
 const SETTLING: Duration = Duration::from_secs(5);
 const WATCHED: Duration = Duration::from_secs(10);
-/// No writable mapping but guest RAM is this large.
-const GUEST_RAM_KIB: f64 = 30.0 * KIB_PER_MIB;
+/// The flag in smaps of what is left out of core dumps, as only guest RAM is.
+const GUEST_RAM: &str = " dd ";
 
 pub fn idle(selection: &Selection) -> Vec<Table> {
     let mut table = Table::new("One idle container");
     for &contender in &selection.contenders {
         let column = contender.name();
         selection.attempt(column, || {
-            let (idler, _) = Idler::start(contender);
-            sleep(SETTLING);
-            table.add("PSS of its processes, MiB", column, idler.pss_mib());
-            if contender.is_runxc() {
-                let row = "Private, beyond guest RAM, MiB";
-                table.add(row, column, idler.overhead_mib());
+            for _ in 0..meter::rounds() {
+                let (idler, _) = Idler::start(contender);
+                sleep(SETTLING);
+                table.add("PSS of its processes, MiB", column, idler.pss_mib());
+                if contender.is_runxc() {
+                    let row = "Private, beyond guest RAM, MiB";
+                    table.add(row, column, idler.overhead_mib());
+                }
+                let before = idler.cpu_microseconds();
+                sleep(WATCHED);
+                let rate = (idler.cpu_microseconds() - before) / WATCHED.as_secs_f64();
+                table.add(&format!("{} per second", meter::unit()), column, rate * 1e3);
             }
-            let before = idler.cpu_microseconds();
-            sleep(WATCHED);
-            let rate = (idler.cpu_microseconds() - before) / WATCHED.as_secs_f64();
-            table.add(&format!("{} per second", meter::unit()), column, rate * 1e3);
         });
     }
     vec![table]
@@ -111,8 +113,8 @@ impl Idler {
     fn overhead_mib(&self) -> f64 {
         let maps = self.process_files("smaps").concat();
         let mappings = maps.split("\nSize").skip(1);
-        let small = mappings.filter(|text| meter::number(text, "") < Some(GUEST_RAM_KIB));
-        let sizes = small.filter_map(|text| meter::number(text, "Anonymous:"));
+        let own = mappings.filter(|text| !text.contains(GUEST_RAM));
+        let sizes = own.filter_map(|text| meter::number(text, "Anonymous:"));
         sizes.sum::<f64>() / KIB_PER_MIB
     }
 }

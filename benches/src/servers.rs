@@ -35,7 +35,8 @@ pub fn run(selection: &Selection) -> Vec<Table> {
                 });
             }
         }
-        if selection.wants(TCP_ROW) {
+        // iperf3 loses its control connection to a server under Debian 12's runsc.
+        if selection.wants(TCP_ROW) && contender != Contender::Runsc {
             selection.attempt(&format!("TCP on {}", contender.name()), || {
                 let network = Network::create();
                 let container = image().namespace("network", network.server_namespace());

@@ -13,6 +13,9 @@ use crate::layout::{ABOVE_HOLE, DEVICE_HOLE};
 pub const PAGE: u64 = 4096;
 pub const HUGE_PAGE: u64 = 2 << 20;
 
+/// Booting touches few pages below this.
+const SPARSE: u64 = 8 << 20;
+
 pub type Memory = Arc<GuestMemoryMmap>;
 
 pub fn allocate(bytes: u64) -> Result<Memory, Error> {
@@ -25,13 +28,13 @@ pub fn allocate(bytes: u64) -> Result<Memory, Error> {
         .map_err(io::Error::other)
         .during("map the guest's memory")?;
     let memory = Arc::new(memory);
-    // Booting touches only a few pages down there. A host without huge pages refuses the advice.
+    // A host without huge pages refuses the advice.
     if let Ok(start) = memory.get_host_address(GuestAddress(0)) {
-        // SAFETY: as above.
+        // SAFETY: the range is our own mapping, and keeps its contents.
         unsafe {
             libc::madvise(
                 start.cast(),
-                bytes.min(HUGE_PAGE) as usize,
+                bytes.min(SPARSE) as usize,
                 libc::MADV_NOHUGEPAGE,
             )
         };
