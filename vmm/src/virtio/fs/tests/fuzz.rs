@@ -251,9 +251,13 @@ fn storm(rng: &mut Rng, folder: &Path, proc_self_fd: File) {
             _ => {}
         }
     }
-    let mut saved = client.driver.transport.save().unwrap();
-    fuzz::mutate(rng, &mut saved.payload);
-    let _ = client.driver.transport.restore(&saved);
+    match client.driver.transport.save() {
+        Ok(mut saved) => {
+            fuzz::mutate(rng, &mut saved.payload);
+            let _ = client.driver.transport.restore(&saved);
+        }
+        Err(error) => assert!(error.to_string().contains("a deleted file"), "{error}"),
+    }
     assert_eq!(outside(), before);
     assert_no_devices(folder);
 }
