@@ -1,7 +1,7 @@
 //! The start of each filter, which finds a call by its number in a few steps.
 //!
 //! On installing a filter, the kernel runs it for every number. Through seccompiler's plain list
-//! that was a tenth of a clone's start.
+//! that would add a tenth to a clone's start.
 
 use std::collections::BTreeMap;
 

@@ -1,7 +1,7 @@
 //! Reads a chain of descriptors once, and checks it.
 //!
-//! virtio-queue's own walk looks each field up in the whole of guest memory, which was most of
-//! what a packet cost in the monitor.
+//! virtio-queue's own walk looks each field up in the whole of guest memory, which is too
+//! slow for packets.
 
 use virtio_queue::desc::split::Descriptor;
 use vm_memory::{GuestMemory, VolatileMemory, VolatileSlice};

@@ -31,13 +31,10 @@ pub struct Ring {
 
 impl Ring {
     pub fn new(queue: Queue, memory: &Memory) -> Result<Self, Fault> {
-        let (available, used, size) = (
-            queue.avail_ring(),
-            queue.used_ring(),
-            u64::from(queue.size()),
-        );
+        let (available, used) = (queue.avail_ring(), queue.used_ring());
         // Where the rings overlap, each answer can be the next request, for ever.
-        let apart = || available + 6 + 2 * size <= used || used + 6 + 8 * size <= available;
+        let apart =
+            || available + available_len(&queue) <= used || used + used_len(&queue) <= available;
         if !(queue.is_valid(&**memory) && apart()) {
             return Err(Fault::Layout);
         }
@@ -50,7 +47,7 @@ impl Ring {
     }
 
     fn available<'a>(&self, memory: &'a Memory) -> Result<VolatileSlice<'a>, Fault> {
-        area(memory, self.queue.avail_ring(), 6 + 2 * self.size())
+        area(memory, self.queue.avail_ring(), available_len(&self.queue))
     }
 
     fn size(&self) -> usize {
@@ -92,8 +89,16 @@ impl Ring {
     }
 }
 
-fn area(memory: &Memory, address: u64, len: usize) -> Result<VolatileSlice<'_>, Fault> {
-    let slice = memory.get_slice(GuestAddress(address), len);
+fn available_len(queue: &Queue) -> u64 {
+    6 + 2 * u64::from(queue.size())
+}
+
+fn used_len(queue: &Queue) -> u64 {
+    6 + 8 * u64::from(queue.size())
+}
+
+fn area(memory: &Memory, address: u64, len: u64) -> Result<VolatileSlice<'_>, Fault> {
+    let slice = memory.get_slice(GuestAddress(address), len as usize);
     slice.map_err(|_| Fault::Layout)
 }
 
@@ -140,7 +145,7 @@ impl<'a> Queues<'a> {
         self.written = written;
         if let Some(written) = &mut self.written {
             for Ring { queue, .. } in self.rings.iter().flatten() {
-                written.insert_buffer(queue.used_ring(), 6 + 8 * u64::from(queue.size()));
+                written.insert_buffer(queue.used_ring(), used_len(queue));
             }
         }
     }
@@ -151,9 +156,7 @@ impl<'a> Queues<'a> {
     }
 
     pub fn size(&self, index: usize) -> usize {
-        self.rings[index]
-            .as_ref()
-            .map_or(0, |ring| ring.queue.size().into())
+        self.rings[index].as_ref().map_or(0, Ring::size)
     }
 
     /// Whether the pass ran out of budget, so that another must follow.
@@ -204,11 +207,8 @@ impl<'a> Queues<'a> {
 
     pub fn check(&mut self, index: usize, head: u16) -> Result<Chain<'a>, Fault> {
         let ring = self.rings[index].as_ref().ok_or(Fault::Layout)?;
-        let table = area(
-            self.memory,
-            ring.queue.desc_table(),
-            DESCRIPTOR_LEN * ring.size(),
-        )?;
+        let len = (DESCRIPTOR_LEN * ring.size()) as u64;
+        let table = area(self.memory, ring.queue.desc_table(), len)?;
         Chain::read(self.memory, table, head, self.written.as_deref_mut())
     }
 
@@ -229,7 +229,7 @@ impl<'a> Queues<'a> {
             return Ok(());
         };
         let size = usize::from(queue.size());
-        let ring = area(self.memory, queue.used_ring(), 6 + 8 * size)?;
+        let ring = area(self.memory, queue.used_ring(), used_len(queue))?;
         let mut next = queue.next_used();
         for &(head, written) in used {
             let place = ring.get_ref(ENTRIES + 8 * (usize::from(next) % size));
