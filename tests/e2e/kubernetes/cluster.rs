@@ -67,6 +67,8 @@ impl Cluster {
             r#"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test \
                 -addext subjectAltName=IP:127.0.0.1 -keyout key -out cert
             echo "$1,admin,1,system:masters" >tokens
+            # The kubelet insists on every controller.
+            sed 's/[^ ]\+/+&/g' /sys/fs/cgroup/cgroup.controllers >/sys/fs/cgroup/cgroup.subtree_control
             mkdir /sys/fs/cgroup/$2
             printf '%s\n' 'link add own type bridge' 'address add 192.0.2.1/24 dev own' \
                 'link set own up' | ip -netns "$3" -batch -"#,
