@@ -12,7 +12,12 @@ fn main() {
     let source = "../../guest-init";
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
-        .args(["rustc", "--release", "--bin", "guest-init", "--target-dir"])
+        .args([
+            "rustc",
+            "--profile=guest",
+            "--bin=guest-init",
+            "--target-dir",
+        ])
         .arg(&out)
         .args(["--", "-C", "target-feature=+crt-static"])
         .current_dir(source)
@@ -23,7 +28,7 @@ fn main() {
         .status()
         .expect("cannot run cargo");
     assert!(status.success(), "guest-init does not compile");
-    let program = out.join("release/guest-init");
+    let program = out.join("guest/guest-init");
     println!("cargo::rerun-if-changed={source}");
     println!("cargo::rustc-env=GUEST_INIT={}", program.display());
 }

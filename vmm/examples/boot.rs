@@ -2,11 +2,11 @@
 //! `boot KERNEL INITRAMFS SHARE VCPUS [PARAMETER]...`. The share's tag is `share`.
 
 use std::error::Error;
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::fd::AsFd;
 use std::{env, io};
 
-use runxc_vmm::{Boot, Config, ExitReason, Machine, Share, Vsock, check_kvm, open_kvm};
+use runxc_vmm::{Boot, Config, ExitReason, Machine, Piece, Share, Vsock, check_kvm, open_kvm};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args: Vec<String> = env::args().skip(1).collect();
@@ -19,7 +19,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         kvm,
         boot: Some(Boot {
             kernel: File::open(kernel)?,
-            initramfs: fs::read(initramfs)?,
+            initramfs: vec![Piece::file(File::open(initramfs)?)?],
             command_line: parameters.join(" "),
             cpu: Default::default(),
         }),

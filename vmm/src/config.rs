@@ -1,6 +1,8 @@
 //! What a VM is made of.
 
+use std::borrow::Cow;
 use std::fs::File;
+use std::io;
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 
@@ -35,10 +37,42 @@ pub struct Config {
 pub struct Boot {
     /// An ELF kernel with a PVH entry point.
     pub kernel: File,
-    pub initramfs: Vec<u8>,
+    /// Loaded end to end.
+    pub initramfs: Vec<Piece>,
     /// Follows the parameters that the VMM sets.
     pub command_line: String,
     pub cpu: CpuModel,
+}
+
+/// A part of the initramfs.
+pub enum Piece {
+    Bytes(Cow<'static, [u8]>),
+    /// Read straight into the guest's memory, up to this length.
+    File(File, u64),
+}
+
+impl Piece {
+    pub fn file(file: File) -> io::Result<Self> {
+        let size = file.metadata()?.len();
+        Ok(Self::File(file, size))
+    }
+
+    pub fn size(&self) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes.len() as u64,
+            Self::File(_, size) => *size,
+        }
+    }
+}
+
+impl Boot {
+    pub fn files(&self) -> impl Iterator<Item = &File> {
+        let pieces = self.initramfs.iter().filter_map(|piece| match piece {
+            Piece::Bytes(_) => None,
+            Piece::File(file, _) => Some(file),
+        });
+        pieces.chain([&self.kernel])
+    }
 }
 
 /// A directory served over virtio-fs, with the mounts beneath it.

@@ -29,7 +29,7 @@ mod thread;
 mod virtio;
 mod vm;
 
-pub use config::{Boot, Config, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Nic, Share, Vsock};
+pub use config::{Boot, Config, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Nic, Piece, Share, Vsock};
 pub use cpu::CpuModel;
 pub use error::Error;
 pub use exit::{Exit, ExitReason};

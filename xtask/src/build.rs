@@ -71,7 +71,11 @@ fn install_programs(prefix: &Path, profile: &str, selection: &[&str]) -> Result<
     let build = [
         "rustc",
         "--profile",
-        profile,
+        if profile == "release" {
+            "guest"
+        } else {
+            profile
+        },
         "--package",
         "guest-init",
         "--bin",

@@ -1,8 +1,9 @@
 //! The installed guest-init, and the host's fitness to run it.
 
-use std::borrow::Cow;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+
+use runxc_vmm::Piece;
 
 use crate::error::{Context, Error, Result};
 
@@ -18,22 +19,20 @@ pub fn kvm() -> Result<File> {
 }
 
 #[cfg(feature = "embedded-guest-init")]
-pub fn guest_init() -> Result<Cow<'static, [u8]>> {
-    Ok(Cow::Borrowed(include_bytes!(env!("GUEST_INIT"))))
+pub fn guest_init() -> Result<Piece> {
+    Ok(Piece::Bytes(include_bytes!(env!("GUEST_INIT")).into()))
 }
 
 #[cfg(not(feature = "embedded-guest-init"))]
-pub fn guest_init() -> Result<Cow<'static, [u8]>> {
+pub fn guest_init() -> Result<Piece> {
     let path = folder()?.join("guest-init");
     let shown = path.display();
-    match std::fs::read(&path) {
+    match File::open(&path).and_then(Piece::file) {
         // Podman would take the usual words to mean that the container's command is missing.
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Err(Error::Failed(format!(
             "guest-init is not installed: {shown} is missing"
         ))),
-        read => read
-            .map(Cow::Owned)
-            .context(format_args!("cannot read {shown}")),
+        opened => opened.context(format_args!("cannot read {shown}")),
     }
 }
 

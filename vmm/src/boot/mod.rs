@@ -3,14 +3,18 @@
 mod mptable;
 
 use std::fs::File;
+use std::io;
 
 use linux_loader::loader::elf::start_info::{
     hvm_memmap_table_entry, hvm_modlist_entry, hvm_start_info,
 };
 use linux_loader::loader::{Elf, KernelLoader, PvhBootCapability};
-use vm_memory::{ByteValued, Bytes, GuestAddress, GuestMemory, GuestMemoryRegion};
+use vm_memory::{
+    ByteValued, Bytes, GuestAddress, GuestMemory, GuestMemoryError, GuestMemoryRegion,
+};
 
-use crate::error::Error;
+use crate::config::Piece;
+use crate::error::{During, Error};
 use crate::layout::{self, virtio_address, virtio_irq};
 use crate::memory::{Memory, PAGE};
 
@@ -54,7 +58,9 @@ pub fn command_line(
         ("ihash", 64 << 10),
         ("thash", 256 << 10),
     ] {
-        line += &format!(" {table}_entries={}", (memory / bytes_per_entry).max(1024));
+        // Linux would round up.
+        let entries = 1u64 << (memory / bytes_per_entry).max(1024).ilog2();
+        line += &format!(" {table}_entries={entries}");
     }
     for index in 0..devices {
         let (address, irq) = (virtio_address(index), virtio_irq(index));
@@ -73,7 +79,7 @@ pub fn command_line(
 pub fn load(
     memory: &Memory,
     kernel: &mut File,
-    initramfs: &[u8],
+    initramfs: &[Piece],
     command_line: &str,
     vcpus: u8,
 ) -> Result<u64, Error> {
@@ -92,23 +98,27 @@ pub fn load(
     let low_end = memory.iter().next().map_or(0, |region| region.len());
     // Right after the kernel, it shares the last of the host's huge pages that that touches.
     let initramfs_start = loaded.kernel_end.next_multiple_of(PAGE);
-    let initramfs_end = initramfs_start + initramfs.len() as u64;
+    let initramfs_size = initramfs.iter().map(Piece::size).sum::<u64>();
+    let initramfs_end = initramfs_start + initramfs_size;
     if initramfs_end > low_end {
         let needed = initramfs_end.div_ceil(1 << 20);
         return Err(Error::Config(format!(
             "the VM's memory is too small: the kernel and its initramfs alone need {needed} MiB"
         )));
     }
+    load_initramfs(memory, initramfs_start, initramfs)
+        .map_err(io::Error::other)
+        .during("load the initramfs")?;
     let module = hvm_modlist_entry {
         paddr: initramfs_start,
-        size: initramfs.len() as u64,
+        size: initramfs_size,
         ..Default::default()
     };
     let map = memory_map(memory);
     let start_info = hvm_start_info {
         magic: START_INFO_MAGIC,
         version: 1,
-        nr_modules: u32::from(!initramfs.is_empty()),
+        nr_modules: u32::from(initramfs_size != 0),
         modlist_paddr: layout::MODULE_LIST,
         cmdline_paddr: layout::COMMAND_LINE,
         memmap_paddr: layout::MEMORY_MAP,
@@ -117,7 +127,6 @@ pub fn load(
     };
     let map: Vec<u8> = map.iter().flat_map(ByteValued::as_slice).copied().collect();
     let pieces = [
-        (initramfs_start, initramfs),
         (layout::START_INFO, start_info.as_slice()),
         (layout::MODULE_LIST, module.as_slice()),
         (layout::MEMORY_MAP, &map),
@@ -131,6 +140,20 @@ pub fn load(
             .map_err(|error| Error::Kernel(error.to_string()))?;
     }
     Ok(entry.0)
+}
+
+fn load_initramfs(memory: &Memory, start: u64, pieces: &[Piece]) -> Result<(), GuestMemoryError> {
+    let mut address = GuestAddress(start);
+    for piece in pieces.iter().filter(|piece| piece.size() != 0) {
+        match piece {
+            Piece::Bytes(bytes) => memory.write_slice(bytes, address),
+            Piece::File(file, size) => {
+                memory.read_exact_volatile_from(address, &mut &*file, *size as usize)
+            }
+        }?;
+        address.0 += piece.size();
+    }
+    Ok(())
 }
 
 fn memory_map(memory: &Memory) -> Vec<hvm_memmap_table_entry> {
@@ -174,6 +197,19 @@ mod tests {
         assert!(line.ends_with("4K@0xd0000000:5 virtio_mmio.device=4K@0xd0001000:6 a=b"));
         assert!(command_line(0, 2, false, &"x".repeat(2000)).is_err());
         assert!(command_line(0, 2, false, "a\0b").is_err());
+    }
+
+    #[test]
+    fn the_initramfs_is_its_pieces_end_to_end_and_none_may_be_short() {
+        let memory = allocate(PAGE).unwrap();
+        let file = |size| Piece::File(File::open("/proc/self/exe").unwrap(), size);
+        let bytes = |text: &'static str| Piece::Bytes(text.as_bytes().into());
+        load_initramfs(&memory, 1, &[bytes("<"), file(4), bytes(""), bytes(">")]).unwrap();
+        let loaded: [u8; 8] = memory.read_obj(GuestAddress(0)).unwrap();
+        assert_eq!(&loaded, b"\0<\x7fELF>\0");
+
+        let empty = Piece::File(File::open("/dev/null").unwrap(), 1);
+        assert!(load_initramfs(&memory, 0, &[empty]).is_err());
     }
 
     #[test]

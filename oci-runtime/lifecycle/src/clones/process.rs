@@ -77,7 +77,7 @@ impl Process {
     /// The life of a forked process.
     pub fn run(mut self) -> u8 {
         let mut keep = vec![self.channel.as_fd(), self.kvm.as_fd()];
-        keep.extend(self.kernel.as_ref().and_then(Guest::descriptor));
+        keep.extend(self.kernel.iter().flat_map(Guest::descriptors));
         // SAFETY: this process uses nothing but `self` from here on.
         let isolated = unsafe { fork::keep_only(&keep, None) };
         let ready = isolated.context("cannot close inherited descriptors");

@@ -33,17 +33,17 @@ impl Guest<'_> {
     pub fn kernel(shape: &Shape, kernels: &Kernels) -> Result<Self> {
         Ok(Self::Kernel(Boot {
             kernel: kernels.find(&shape.boot.kernel)?.open()?,
-            initramfs: initramfs::with_init(&install::guest_init()?),
+            initramfs: initramfs::with_init(install::guest_init()?),
             command_line: shape.boot.command_line(),
             cpu: shape.boot.cpu(),
         }))
     }
 
-    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         match self {
-            Self::Kernel(boot) => Some(boot.kernel.as_fd()),
-            Self::Snapshot(snapshot) => Some(snapshot.file().as_fd()),
-            Self::Batches => None,
+            Self::Kernel(boot) => boot.files().map(File::as_fd).collect(),
+            Self::Snapshot(snapshot) => vec![snapshot.file().as_fd()],
+            Self::Batches => Vec::new(),
         }
     }
 }
@@ -51,7 +51,7 @@ impl Guest<'_> {
 impl Hardware<'_> {
     pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         let mut all = vec![self.kvm.as_fd()];
-        all.extend(self.guest.descriptor());
+        all.extend(self.guest.descriptors());
         all.extend(self.kernel_log.iter().map(File::as_fd));
         all.extend(self.tree.iter().map(|(_, tree)| tree.as_fd()));
         all

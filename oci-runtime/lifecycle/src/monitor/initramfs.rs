@@ -1,17 +1,15 @@
 //! Packs guest-init as the only file of a cpio archive.
 
-pub fn with_init(init: &[u8]) -> Vec<u8> {
-    let mut archive = Vec::with_capacity(init.len() + 512);
-    add_header(
-        &mut archive,
-        "init",
-        libc::S_IFREG | 0o755,
-        init.len() as u64,
-    );
-    archive.extend_from_slice(init);
-    pad(&mut archive);
-    add_header(&mut archive, "TRAILER!!!", 0, 0);
-    archive
+use runxc_vmm::Piece;
+
+pub fn with_init(init: Piece) -> Vec<Piece> {
+    let mut header = Vec::new();
+    add_header(&mut header, "init", libc::S_IFREG | 0o755, init.size());
+    let mut trailer = Vec::new();
+    add_header(&mut trailer, "TRAILER!!!", 0, 0);
+    let padding = vec![0; (init.size().next_multiple_of(4) - init.size()) as usize];
+    let bytes = |bytes: Vec<u8>| Piece::Bytes(bytes.into());
+    vec![bytes(header), init, bytes(padding), bytes(trailer)]
 }
 
 fn add_header(archive: &mut Vec<u8>, name: &str, mode: u32, size: u64) {
@@ -35,9 +33,5 @@ fn add_header(archive: &mut Vec<u8>, name: &str, mode: u32, size: u64) {
         archive.extend(format!("{field:08x}").bytes());
     }
     archive.extend(name.bytes().chain([0]));
-    pad(archive);
-}
-
-fn pad(archive: &mut Vec<u8>) {
     archive.resize(archive.len().next_multiple_of(4), 0);
 }
