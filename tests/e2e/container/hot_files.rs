@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use runxc_tests::workloads::Connection;
 use runxc_tests::{Runtime, on_both, scratch};
+use rustix::fs::{XattrFlags, setxattr};
 
 use super::busybox;
 
@@ -26,7 +27,11 @@ fn a_hot_file_shows_each_change_at_once_and_can_be_locked(runtime: Runtime) {
     ];
     let volume = scratch();
     let on_host = |name| volume.path().join(name);
-    for name in changes.iter().map(|change| change.0).chain(["lock"]) {
+    for name in changes
+        .iter()
+        .map(|change| change.0)
+        .chain(["lock", "program"])
+    {
         fs::write(on_host(name), "old").unwrap();
     }
     let container = busybox(runtime).bind(&volume, "/data", "rw");
@@ -45,6 +50,14 @@ fn a_hot_file_shows_each_change_at_once_and_can_be_locked(runtime: Runtime) {
         change(&on_host(name));
         assert_eq!(ask("read", name), name);
     }
+
+    ask("count", "program");
+    assert_eq!(ask("capabilities", "program"), "-1");
+    // Revision 2, and CAP_CHOWN permitted.
+    let value = [0x0200_0000u32, 1, 0, 0, 0].map(u32::to_le_bytes).concat();
+    let name = "security.capability";
+    setxattr(on_host("program"), name, &value, XattrFlags::empty()).unwrap();
+    assert_eq!(ask("capabilities", "program"), "20");
 
     ask("count", "lock");
     let file = File::open(on_host("lock")).unwrap();

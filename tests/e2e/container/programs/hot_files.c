@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #define CHECK(condition) ((condition) ? (void)0 : err(1, "line %d", __LINE__))
@@ -40,12 +41,20 @@ static long device_interrupts(void)
 	return total;
 }
 
+// What an exec asks.
+static ssize_t capabilities_size(const char *path)
+{
+	return getxattr(path, "security.capability", NULL, 0);
+}
+
 static long interrupts_for_1000_opens(const char *path)
 {
 	long before = device_interrupts();
 
-	for (int i = 0; i < 1000; i++)
+	for (int i = 0; i < 1000; i++) {
 		contents(path);
+		capabilities_size(path);
+	}
 	return device_interrupts() - before;
 }
 
@@ -68,6 +77,8 @@ int main(void)
 	while (scanf("%15s %255s", verb, path) == 2) {
 		if (!strcmp(verb, "count"))
 			printf("%ld\n", interrupts_for_1000_opens(path));
+		else if (!strcmp(verb, "capabilities"))
+			printf("%zd\n", capabilities_size(path));
 		else if (!strcmp(verb, "lock"))
 			locked = lock(path), puts("locked");
 		else if (!strcmp(verb, "close"))
@@ -75,7 +86,7 @@ int main(void)
 		else
 			puts(contents(path));
 		while (!poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, 1))
-			contents(path);
+			contents(path), capabilities_size(path);
 	}
 	return 0;
 }

@@ -72,15 +72,19 @@ static void tracer_attaches_to_a_patched_process(void)
 {
 	struct user_regs_struct registers;
 	pid_t child;
+	int ready[2];
 	long word;
 
-	HEAT(call);
+	CHECK(!pipe(ready));
 	child = fork();
 	if (!child) {
+		HEAT(call);
+		CHECK(write(ready[1], "", 1) == 1);
 		while (call(0, 0, 0, SYS_getppid) != 4242)
 			;
 		_exit(0);
 	}
+	CHECK(!close(ready[1]) && read(ready[0], &word, 1) == 1);
 	usleep(20000);
 	CHECK(!ptrace(PTRACE_SEIZE, child, 0, 0));
 	next_stop(PTRACE_INTERRUPT, child);

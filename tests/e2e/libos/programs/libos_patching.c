@@ -224,9 +224,61 @@ static void the_file_keeps_its_bytes(void)
 	close(file);
 }
 
+static void start_unpatched(void)
+{
+	CHECK(!is_patched(compare_site));
+	HEAT(compare);
+}
+
+static void a_child_patches_for_itself(void)
+{
+	HEAT(compare);
+	CHECK(status_after(start_unpatched) == 0);
+	CHECK(is_patched(compare_site) == patching());
+}
+
+/* A byte of the program's code, in a page with a site. */
+SITE(marked, "cmp $0, %rax; ret; mark: .byte 0");
+extern volatile unsigned char mark;
+
+static void expect_the_mark(void)
+{
+	CHECK(mark == 1 && !is_patched(marked_site));
+	HEAT(marked);
+	HEAT(compare);
+}
+
+static void a_child_keeps_code_changed_by_mprotect(void)
+{
+	void *page = page_of(marked_site);
+
+	HEAT(marked);
+	CHECK(!mprotect(page, PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
+	mark = 1;
+	CHECK(!mprotect(page, PAGE, PROT_READ | PROT_EXEC));
+	HEAT(marked);
+	CHECK(status_after(expect_the_mark) == 0);
+}
+
+static void change_through_proc_and_fork(void)
+{
+	HEAT(marked);
+	CHECK(pwrite(open("/proc/self/mem", O_WRONLY), "\1", 1, (off_t)&mark) == 1);
+	CHECK(status_after(expect_the_mark) == 0);
+}
+
+/* Also in a process whose parent had the patches. */
+static void a_child_keeps_code_changed_through_proc(void)
+{
+	HEAT(marked);
+	CHECK(status_after(change_through_proc_and_fork) == 0);
+	change_through_proc_and_fork();
+}
+
 MAIN(CASE(shapes), CASE(unsafe_sites_are_left_alone), CASE(short_processes_are_left_alone),
      CASE(jumps_into_the_middle), CASE(frequent_jumps_undo_the_patch),
      CASE(patching_races_with_execution), CASE(code_changes_under_a_sleeping_call),
      CASE(code_moves_and_is_dropped), CASE(libraries_come_and_go),
      CASE(the_program_takes_the_stubs_page), CASE(generated_code_is_left_alone),
-     CASE(the_file_keeps_its_bytes))
+     CASE(the_file_keeps_its_bytes), CASE(a_child_patches_for_itself),
+     CASE(a_child_keeps_code_changed_by_mprotect), CASE(a_child_keeps_code_changed_through_proc))

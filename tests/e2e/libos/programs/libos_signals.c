@@ -49,10 +49,11 @@ static void sleep_keeps_its_deadline_across_stops(void)
 	int status, stops = 0;
 	pid_t child;
 
-	HEAT(call);
 	child = fork();
-	if (!child)
+	if (!child) {
+		HEAT(call);
 		_exit(call((long)&duration, 0, 0, SYS_nanosleep) != 0);
+	}
 	for (;; stops++) {
 		CHECK(stops < 100);
 		usleep(50000);
