@@ -9,6 +9,7 @@ mod cgroup;
 mod container;
 mod dial;
 mod network;
+mod offload;
 mod process;
 mod process_list;
 mod resolver;

@@ -12,7 +12,7 @@ use runxc_netlink::link::{self, Link};
 use runxc_netlink::{Socket, address, neighbour, route};
 use runxc_protocol::{Interface, Network, Route};
 
-use crate::sys;
+use crate::{offload, sys};
 
 const LOOPBACK_INDEX: u32 = 1;
 const DRIVER: &str = "/sys/bus/platform/drivers/virtio-mmio";
@@ -93,6 +93,7 @@ impl State {
             Entry::Vacant(entry) => {
                 let index = probe(wanted.slot)?;
                 socket.change(link::no_link_local(index))?;
+                offload::stop_merging_segments(index).context("turn GRO off")?;
                 entry.insert((index, None))
             }
         };

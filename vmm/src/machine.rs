@@ -109,7 +109,7 @@ impl Machine {
 
     fn spawn_threads(self, ending: &Arc<Ending>) -> Result<Vm, Error> {
         let new_worker = || Worker::new(&self.memory, ending).during("create a device thread");
-        let mut devices = new_worker()?;
+        let mut devices = new_worker()?.moderated();
         let mut transports = Vec::new();
         for _ in 0..NIC_SLOTS {
             transports.push(devices.add(|watcher| Ok(virtio::Net::new(watcher)))?);

@@ -73,6 +73,19 @@ pub fn advise(memory: &Memory, advice: i32) -> io::Result<()> {
     })
 }
 
+/// As `get_slice`, whose search and errors cost more than a small packet's copy.
+#[inline]
+pub fn slice(memory: &Memory, address: u64, len: usize) -> Option<VolatileSlice<'_>> {
+    let mut regions = memory.iter();
+    let (region, offset) = regions.find_map(|region| {
+        let offset = address.wrapping_sub(region.start_addr().0);
+        (offset < region.len()).then_some((region, offset as usize))
+    })?;
+    // SAFETY: the range lies in the mapping, which only volatile accesses touch.
+    let whole = || unsafe { VolatileSlice::new(region.as_ptr().add(offset), len) };
+    (len <= region.size() - offset).then(whole)
+}
+
 /// Frees the whole pages within a range. They then read as zeros, or as the snapshot has them.
 pub fn discard(range: &VolatileSlice) {
     const PAGE_SIZE: usize = PAGE as usize;
@@ -115,4 +128,24 @@ pub fn size(memory: &Memory) -> u64 {
 
 pub fn pages(memory: &Memory) -> u64 {
     size(memory) / PAGE
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slice_is_what_vm_memory_would_give() {
+        let memory = allocate(DEVICE_HOLE + PAGE).unwrap();
+        let place = |slice: VolatileSlice| (slice.ptr_guard().as_ptr(), slice.len());
+        for edge in [0, DEVICE_HOLE, ABOVE_HOLE, ABOVE_HOLE + PAGE] {
+            for address in (-2..=2).map(|step| edge.wrapping_add_signed(step)) {
+                for len in [0, 1, 2, 3, PAGE as usize, 1 << 32, usize::MAX] {
+                    let expected = memory.get_slice(GuestAddress(address), len).ok();
+                    let found = slice(&memory, address, len);
+                    assert_eq!(found.map(place), expected.map(place), "{address:#x}+{len}");
+                }
+            }
+        }
+    }
 }

@@ -95,6 +95,8 @@ const DEVICES: &[Rule] = &[
     allow(SYS_accept4),
     allow(SYS_shutdown),
     allow(SYS_getrandom),
+    allow_if(SYS_sched_setscheduler, 1, SCHED_OTHER as u64),
+    allow_if(SYS_sched_setscheduler, 1, SCHED_BATCH as u64),
     allow_if(SYS_ioctl, 1, FIONBIO),
     allow_if(SYS_ioctl, 1, TUNSETOFFLOAD),
 ];

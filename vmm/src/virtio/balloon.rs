@@ -28,6 +28,8 @@ impl Device for Balloon {
             id: 5,
             features: FREE_PAGE_REPORTING,
             queues: 3,
+            // Linux reports 32 blocks at a time.
+            queue_size: 64,
         }
     }
 

@@ -20,6 +20,7 @@ pub struct Buffers<'a> {
 }
 
 impl<'a> Buffers<'a> {
+    #[inline]
     pub fn append(&mut self, slice: VolatileSlice<'a>) {
         self.len += slice.len();
         self.slices.push(slice);
@@ -38,6 +39,7 @@ impl<'a> Buffers<'a> {
     }
 
     /// The next piece of at most `limit` bytes.
+    #[inline]
     fn take(&mut self, limit: usize) -> Option<VolatileSlice<'a>> {
         let front = self.slices.get_mut(self.spent).filter(|_| limit > 0)?;
         let piece = match front.split_at(limit) {
@@ -64,6 +66,7 @@ impl<'a> Buffers<'a> {
     }
 
     /// Returns how many bytes there were.
+    #[inline]
     pub fn read(&mut self, bytes: &mut [u8]) -> usize {
         let mut done = 0;
         while let Some(piece) = self.take(bytes.len() - done) {
@@ -73,6 +76,7 @@ impl<'a> Buffers<'a> {
     }
 
     /// Returns how many bytes fitted.
+    #[inline]
     pub fn write(&mut self, bytes: &[u8]) -> usize {
         let mut done = 0;
         while let Some(piece) = self.take(bytes.len() - done) {

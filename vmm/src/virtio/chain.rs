@@ -4,11 +4,11 @@
 //! slow for packets.
 
 use virtio_queue::desc::split::Descriptor;
-use vm_memory::{GuestMemory, VolatileMemory, VolatileSlice};
+use vm_memory::{VolatileMemory, VolatileSlice};
 
 use super::Fault;
 use super::buffers::Buffers;
-use crate::memory::Memory;
+use crate::memory::{self, Memory};
 use crate::pages::PageSet;
 
 pub const DESCRIPTOR_LEN: usize = size_of::<Descriptor>();
@@ -24,6 +24,7 @@ pub struct Chain<'a> {
 
 impl<'a> Chain<'a> {
     /// Adds the pages of the writable buffers to `written`.
+    #[inline]
     pub fn read(
         memory: &'a Memory,
         mut table: VolatileSlice<'a>,
@@ -40,7 +41,7 @@ impl<'a> Chain<'a> {
             let place = table.get_ref::<Descriptor>(usize::from(index) * DESCRIPTOR_LEN);
             let descriptor = place.map_err(|_| Fault::Chain)?.load();
             let (address, len) = (descriptor.addr(), descriptor.len() as usize);
-            let slice = memory.get_slice(address, len).map_err(|_| Fault::Address)?;
+            let slice = memory::slice(memory, address.0, len).ok_or(Fault::Address)?;
             if descriptor.refers_to_indirect_table() {
                 if is_indirect || len % DESCRIPTOR_LEN != 0 {
                     break;

@@ -55,6 +55,9 @@ impl Driver {
     ) -> Self {
         let memory = memory::allocate(MEMORY).unwrap();
         let mut worker = Worker::new(&memory, &Arc::new(Ending::new().unwrap())).unwrap();
+        if kind == Kind::Devices {
+            worker = worker.moderated();
+        }
         let transport = worker.add(|watcher| make(watcher, &memory)).unwrap();
         let ((ask, asked), (tell, told)) = (channel(), channel());
         thread::spawn(move || {

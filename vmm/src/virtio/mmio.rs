@@ -42,7 +42,6 @@ pub const DRIVER_OK: u32 = 4;
 pub const FEATURES_OK: u32 = 8;
 const USED_BUFFER: u32 = 1;
 
-const INDIRECT_DESCRIPTORS: u64 = 1 << 28;
 pub const EVENT_INDEX: u64 = 1 << 29;
 pub const VERSION_1: u64 = 1 << 32;
 
@@ -186,12 +185,12 @@ impl Transport {
         lock(&self.inner).device.ready(tag, events);
     }
 
-    /// Gives the device one pass over its queues.
-    pub fn process(&self) -> Result<(), ExitReason> {
+    /// Gives the device one pass over its queues, and returns how many chains it took.
+    pub fn process(&self) -> Result<usize, ExitReason> {
         let inner = &mut *lock(&self.inner);
         inner.finish_reset();
         if inner.rings.is_empty() || inner.paused {
-            return Ok(());
+            return Ok(0);
         }
         let taken = inner.take_up();
         taken.map_err(|error| ExitReason::Failed(error.to_string()))?;
@@ -201,7 +200,8 @@ impl Transport {
         let outcome = inner
             .device
             .process(&mut queues)
-            .and_then(|()| queues.announce());
+            .and_then(|()| queues.announce())
+            .map(|()| queues.taken());
         if queues.is_unfinished() {
             self.kick();
         }
@@ -304,7 +304,7 @@ impl Transport {
 
 impl Inner {
     fn offered(&self) -> u64 {
-        self.device.model().features | VERSION_1 | EVENT_INDEX | INDIRECT_DESCRIPTORS
+        self.device.model().features | VERSION_1 | EVENT_INDEX
     }
 
     fn read(&self, offset: u64) -> u32 {
@@ -317,7 +317,7 @@ impl Inner {
             DEVICE_FEATURES if registers.device_features_select < 2 => {
                 (self.offered() >> (32 * registers.device_features_select)) as u32
             }
-            QUEUE_SIZE_MAX if queue.is_some() => QUEUE_SIZE.into(),
+            QUEUE_SIZE_MAX if queue.is_some() => self.device.model().queue_size.into(),
             QUEUE_READY => queue.is_some_and(|queue| queue.ready).into(),
             STATUS => registers.status,
             // There is no such region.

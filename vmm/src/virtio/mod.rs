@@ -8,6 +8,7 @@ mod chain;
 mod driver;
 mod fs;
 mod mmio;
+mod moderation;
 mod net;
 mod queue;
 mod rng;
@@ -24,7 +25,7 @@ pub use self::balloon::Balloon;
 pub use self::fs::{Changes, Fs};
 pub use self::mmio::{INTERRUPT_ACK, QUEUE_NOTIFY, Transport};
 pub use self::net::Net;
-use self::queue::Queues;
+use self::queue::{INDIRECT_DESCRIPTORS, QUEUE_SIZE, Queues};
 pub use self::rng::Rng;
 pub use self::vsock::Vsock;
 use self::worker::Watcher;
@@ -39,6 +40,8 @@ pub struct Model {
     /// Beyond those of the transport.
     pub features: u64,
     pub queues: usize,
+    /// What the driver is told. It may choose up to [`QUEUE_SIZE`].
+    pub queue_size: u16,
 }
 
 /// Only [`model`](Self::model), [`is_present`](Self::is_present) and

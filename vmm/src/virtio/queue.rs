@@ -3,15 +3,17 @@
 use std::sync::atomic::{AtomicU16, Ordering, fence};
 
 use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
-use vm_memory::{GuestAddress, GuestMemory, VolatileMemory, VolatileSlice};
+use vm_memory::{VolatileMemory, VolatileSlice};
 use vmm_sys_util::eventfd::EventFd;
 
 use super::Fault;
 use super::chain::{Chain, DESCRIPTOR_LEN};
-use crate::memory::Memory;
+use crate::memory::{self, Memory};
 use crate::pages::PageSet;
 
 pub const QUEUE_SIZE: u16 = 512;
+/// A feature. Chains may use such descriptors whether or not it is offered.
+pub const INDIRECT_DESCRIPTORS: u64 = 1 << 28;
 
 const AVAIL_NO_INTERRUPT: u16 = 1;
 // Offsets in either ring.
@@ -98,8 +100,7 @@ fn used_len(queue: &Queue) -> u64 {
 }
 
 fn area(memory: &Memory, address: u64, len: u64) -> Result<VolatileSlice<'_>, Fault> {
-    let slice = memory.get_slice(GuestAddress(address), len as usize);
-    slice.map_err(|_| Fault::Layout)
+    memory::slice(memory, address, len as usize).ok_or(Fault::Layout)
 }
 
 fn word<'a>(ring: &'a VolatileSlice, offset: usize) -> Result<&'a AtomicU16, Fault> {
@@ -159,12 +160,21 @@ impl<'a> Queues<'a> {
         self.rings[index].as_ref().map_or(0, Ring::size)
     }
 
+    /// How many chains this pass has taken.
+    pub fn taken(&self) -> usize {
+        let rings = self.rings.iter().flatten();
+        rings
+            .map(|ring| usize::from(QUEUE_SIZE - ring.budget))
+            .sum()
+    }
+
     /// Whether the pass ran out of budget, so that another must follow.
     pub fn is_unfinished(&self) -> bool {
         self.unfinished
     }
 
     /// After `None`, the device is called again once there is more.
+    #[inline]
     pub fn pop(&mut self, index: usize) -> Result<Option<Chain<'a>>, Fault> {
         let Some((ring, available)) = self.with_more(index)? else {
             return Ok(None);
@@ -189,6 +199,7 @@ impl<'a> Queues<'a> {
     }
 
     /// The queue and its available ring, if this pass may take a chain from it.
+    #[inline]
     fn with_more(&mut self, index: usize) -> Result<Option<(&mut Ring, VolatileSlice<'a>)>, Fault> {
         let Some(ring) = &mut self.rings[index] else {
             return Ok(None);
@@ -205,6 +216,7 @@ impl<'a> Queues<'a> {
         Ok(Some((ring, available)))
     }
 
+    #[inline]
     pub fn check(&mut self, index: usize, head: u16) -> Result<Chain<'a>, Fault> {
         let ring = self.rings[index].as_ref().ok_or(Fault::Layout)?;
         let len = (DESCRIPTOR_LEN * ring.size()) as u64;
@@ -219,11 +231,13 @@ impl<'a> Queues<'a> {
         }
     }
 
+    #[inline]
     pub fn push(&mut self, index: usize, head: u16, written: usize) -> Result<(), Fault> {
         self.push_all(index, &[(head, written)])
     }
 
     /// The driver sees all of these chains or none, as it must those of one frame.
+    #[inline]
     pub fn push_all(&mut self, index: usize, used: &[(u16, usize)]) -> Result<(), Fault> {
         let Some(Ring { queue, .. }) = &mut self.rings[index] else {
             return Ok(());

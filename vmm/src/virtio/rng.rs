@@ -25,6 +25,7 @@ impl Device for Rng {
             id: 4,
             features: 0,
             queues: 1,
+            queue_size: 16,
         }
     }
 

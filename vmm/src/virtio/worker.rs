@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 
+use super::moderation::Moderation;
 use super::{Device, Transport};
 use crate::error::{During, Error};
 use crate::exit::{Ending, ExitReason};
@@ -43,6 +44,7 @@ pub struct Worker {
     memory: Memory,
     ending: Arc<Ending>,
     devices: Vec<Arc<Transport>>,
+    moderation: Option<Moderation>,
 }
 
 impl Worker {
@@ -52,9 +54,16 @@ impl Worker {
             memory: memory.clone(),
             ending: ending.clone(),
             devices: Vec::new(),
+            moderation: None,
         };
         worker.watcher(NO_DEVICE).wake_on(ending.begun_event())?;
         Ok(worker)
+    }
+
+    /// For devices whose work comes in bursts.
+    pub fn moderated(self) -> Self {
+        let moderation = Moderation::new();
+        Self { moderation, ..self }
     }
 
     fn watcher(&self, device: u32) -> Watcher {
@@ -77,7 +86,7 @@ impl Worker {
     }
 
     /// Serves the devices until the VM ends.
-    pub fn run(self) {
+    pub fn run(mut self) {
         while !self.ending.has_begun() {
             if let Err(reason) = self.turn(-1) {
                 self.ending.begin(reason);
@@ -91,7 +100,7 @@ impl Worker {
     }
 
     /// Waits for events, at most `timeout` milliseconds, and handles them.
-    pub fn turn(&self, timeout: i32) -> Result<usize, ExitReason> {
+    pub fn turn(&mut self, timeout: i32) -> Result<usize, ExitReason> {
         let mut events = [EpollEvent::default(); 32];
         let count = match self.epoll.wait(timeout, &mut events) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
@@ -107,10 +116,14 @@ impl Worker {
                 }
             }
         }
+        let mut taken = 0;
         for (index, device) in self.devices.iter().enumerate() {
             if due & (1 << index) != 0 {
-                device.process()?;
+                taken += device.process()?;
             }
+        }
+        if let Some(moderation) = &mut self.moderation {
+            moderation.note(taken);
         }
         Ok(count)
     }

@@ -7,7 +7,7 @@ use runxc_netlink::link::{self, Link};
 use runxc_protocol::Interface;
 
 use super::local::Access;
-use super::tc::{Action, Filters};
+use super::tc::{self, Action, Filters};
 use super::{Doing, Error, Options, Vm, filters, tap};
 
 const MAX_TAP_MTU: u32 = 65521;
@@ -42,6 +42,8 @@ impl Port {
         let tap = tap.ok_or(io::ErrorKind::NotFound).doing("find a new tap")?;
         // It would make the namespace talk to the guest.
         let _ = socket.change(link::no_link_local(tap.index));
+        // A tap has a queue of its own.
+        let _ = socket.change(tc::no_queue(tap.index));
         let inbound = Filters::new(socket, link.index).doing(filter_failure(&link.name))?;
         let outbound = Filters::new(socket, tap.index).doing(filter_failure(&link.name))?;
         let slot = vm.plug(fd, link.mac.unwrap_or_default());

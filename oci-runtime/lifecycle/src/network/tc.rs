@@ -8,6 +8,7 @@ use std::ops::Range;
 use libc::{TCA_KIND, TCA_OPTIONS};
 use runxc_netlink::{Request, Socket};
 
+const TC_H_ROOT: u32 = 0xffff_ffff;
 const TC_H_CLSACT: u32 = 0xffff_fff1;
 const CLSACT_HANDLE: u32 = 0xffff_0000;
 const INGRESS: u32 = 0xffff_fff2;
@@ -183,6 +184,12 @@ impl Filters {
             options.nest(TCA_U32_ACT, |actions| actions.nest(1, action))
         })
     }
+}
+
+/// Has an interface send each frame at once.
+pub fn no_queue(index: u32) -> Request {
+    let flags = libc::NLM_F_CREATE | libc::NLM_F_REPLACE;
+    message(libc::RTM_NEWQDISC, flags, [index, 0, TC_H_ROOT, 0]).text(TCA_KIND, "noqueue")
 }
 
 /// Removes our rules, and with them the qdisc unless it holds another's. A set-up that was

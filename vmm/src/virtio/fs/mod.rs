@@ -29,7 +29,7 @@ pub use self::changes::Changes;
 use self::guard::Guard;
 use self::service::Service;
 use self::session::FsState;
-use super::{Device, Fault, Model, Queues, Watcher};
+use super::{Device, Fault, INDIRECT_DESCRIPTORS, Model, QUEUE_SIZE, Queues, Watcher};
 use crate::config::Share;
 use crate::error::{During, Error, os_result};
 use crate::memory::{self, Memory};
@@ -198,8 +198,9 @@ impl Device for Fs {
         &Model {
             name: "virtio-fs",
             id: 26,
-            features: 0,
+            features: INDIRECT_DESCRIPTORS,
             queues: QUEUES,
+            queue_size: QUEUE_SIZE,
         }
     }
 

@@ -5,13 +5,10 @@ mod tap;
 #[cfg(test)]
 mod tests;
 
-use std::io::{Read, Write};
-
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
 use vmm_sys_util::epoll::EventSet;
 
-use super::{Device, Fault, Model, Queues, Watcher};
+use super::{Device, Fault, Model, QUEUE_SIZE, Queues, Watcher};
 use crate::config::Nic;
 use crate::error::{During, Error};
 use crate::state::{Saved, State, StateError};
@@ -110,14 +107,14 @@ impl Link {
         let packet = &self.outgoing[..len];
         if checksum::spares_the_sender(packet) {
             // The tap refuses a malformed packet, or any while it is down.
-            let _ = self.nic.tap.write(packet);
+            let _ = rustix::io::write(&self.nic.tap, packet);
         }
     }
 
     fn receive(&mut self, queues: &mut Queues) -> Result<(), Fault> {
         loop {
             if self.waiting.is_none() && self.readable {
-                let read = self.nic.tap.read(&mut self.incoming);
+                let read = rustix::io::read(&self.nic.tap, &mut self.incoming[..]);
                 self.waiting = read
                     .ok()
                     .filter(|len| (HEADER_LEN..=MAX_PACKET).contains(len));
@@ -133,12 +130,26 @@ impl Link {
 
 /// False if the packet must wait for more buffers. One that could never fit is dropped.
 fn deliver(packet: &mut [u8], queues: &mut Queues) -> Result<bool, Fault> {
+    match &mut queues.pop(RX)? {
+        Some(chain) if chain.writable.len() >= packet.len() => {
+            packet[BUFFER_COUNT].copy_from_slice(&1u16.to_le_bytes());
+            let written = chain.writable.write(packet);
+            queues.push(RX, chain.head, written).map(|()| true)
+        }
+        first => {
+            queues.put_back(RX, usize::from(first.is_some()));
+            deliver_in_parts(packet, queues)
+        }
+    }
+}
+
+fn deliver_in_parts(packet: &mut [u8], queues: &mut Queues) -> Result<bool, Fault> {
     let most = if queues.features() & MERGE_BUFFERS != 0 {
         queues.size(RX).max(1)
     } else {
         1
     };
-    let (mut chains, mut room) = (SmallVec::<[_; 1]>::new(), 0);
+    let (mut chains, mut room) = (Vec::new(), 0);
     while room < packet.len() {
         let hopeless = chains.len() == most;
         let Some(chain) = (if hopeless { None } else { queues.pop(RX)? }) else {
@@ -153,7 +164,7 @@ fn deliver(packet: &mut [u8], queues: &mut Queues) -> Result<bool, Fault> {
     }
     packet[BUFFER_COUNT].copy_from_slice(&(chains.len() as u16).to_le_bytes());
     let mut rest = &*packet;
-    let mut used = SmallVec::<[_; 4]>::new();
+    let mut used = Vec::new();
     for chain in &mut chains {
         let written = chain.writable.write(rest);
         rest = &rest[written..];
@@ -170,8 +181,10 @@ impl Device for Net {
         &Model {
             name: NetState::KIND,
             id: 1,
+            // Indirect descriptors would cost the guest an allocation for each frame.
             features: MAC | MERGE_BUFFERS | TO_HOST | TO_GUEST,
             queues: 2,
+            queue_size: QUEUE_SIZE,
         }
     }
 
@@ -194,7 +207,7 @@ impl Device for Net {
     }
 
     fn process(&mut self, queues: &mut Queues) -> Result<(), Fault> {
-        while let Some(mut chain) = queues.pop(TX)? {
+        while let Some(chain) = &mut queues.pop(TX)? {
             if let Some(link) = self
                 .link
                 .as_mut()

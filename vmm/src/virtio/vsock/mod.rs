@@ -19,7 +19,7 @@ use vmm_sys_util::epoll::EventSet;
 use self::connection::Connection;
 use self::packet::*;
 use super::buffers::Buffers;
-use super::{Device, Fault, Model, Queues, Watcher};
+use super::{Device, Fault, INDIRECT_DESCRIPTORS, Model, Queues, Watcher};
 use crate::config;
 use crate::error::{During, Error};
 use crate::state::{Saved, State, StateError};
@@ -207,8 +207,10 @@ impl Device for Vsock {
         &Model {
             name: VsockState::KIND,
             id: 19,
-            features: 0,
+            features: INDIRECT_DESCRIPTORS,
             queues: 3,
+            // Linux fills each place with 4 KiB, for as long as the VM lives.
+            queue_size: 64,
         }
     }
 
