@@ -93,7 +93,7 @@ pub fn per_operation(mut work: impl FnMut() -> f64) -> Vec<Cost> {
             exits: cost.exits.map(|exits| exits / count),
         }
     };
-    (0..rounds_of_long_work()).map(round).collect()
+    (0..rounds()).map(round).collect()
 }
 
 fn exits() -> Option<f64> {
