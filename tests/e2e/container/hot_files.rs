@@ -58,6 +58,13 @@ fn a_hot_file_shows_each_change_at_once_and_can_be_locked(runtime: Runtime) {
     let name = "security.capability";
     setxattr(on_host("program"), name, &value, XattrFlags::empty()).unwrap();
     assert_eq!(ask("capabilities", "program"), "20");
+    // A write takes them away, and need not ask for them each time.
+    let interrupts: u32 = ask("write", "program").parse().unwrap();
+    assert!(
+        runtime == Runtime::Runc || interrupts < 1500,
+        "{interrupts}"
+    );
+    assert_eq!(ask("capabilities", "program"), "-1");
 
     ask("count", "lock");
     let file = File::open(on_host("lock")).unwrap();

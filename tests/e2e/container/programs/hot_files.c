@@ -58,6 +58,17 @@ static long interrupts_for_1000_opens(const char *path)
 	return device_interrupts() - before;
 }
 
+static long interrupts_for_1000_writes(const char *path)
+{
+	int file = open(path, O_WRONLY);
+	long before = device_interrupts();
+
+	for (int i = 0; i < 1000; i++)
+		CHECK(write(file, "x", 1) == 1);
+	close(file);
+	return device_interrupts() - before;
+}
+
 static int lock(const char *path)
 {
 	int first = open(path, O_RDONLY), second = open(path, O_RDONLY);
@@ -77,6 +88,8 @@ int main(void)
 	while (scanf("%15s %255s", verb, path) == 2) {
 		if (!strcmp(verb, "count"))
 			printf("%ld\n", interrupts_for_1000_opens(path));
+		else if (!strcmp(verb, "write"))
+			printf("%ld\n", interrupts_for_1000_writes(path));
 		else if (!strcmp(verb, "capabilities"))
 			printf("%zd\n", capabilities_size(path));
 		else if (!strcmp(verb, "lock"))
