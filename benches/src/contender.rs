@@ -26,6 +26,17 @@ static PROFILE: LazyLock<Value> = LazyLock::new(|| {
     config.parse::<Value>().unwrap()["linux"]["seccomp"].take()
 });
 
+/// Turns [`Runsc`] to gVisor's own network stack. Debian 12's runsc takes any namespace that has
+/// /proc/sys/net/core for the host's, as on Linux 6.12 all do, so it is shown no /proc/sys/net.
+pub fn with_netstack(container: Container) -> Container {
+    let hide = r#"(
+        cd /proc/sys && mount -t tmpfs none /proc/sys && for kept in fs kernel vm; do
+            mkdir /proc/sys/$kept && mount --no-canonicalize --bind $kept /proc/sys/$kept
+        done
+    ) && exec runsc --platform=ptrace "$@""#;
+    container.other_runtime(&["unshare", "--mount", "sh", "-c", hide, "runsc"])
+}
+
 impl Contender {
     pub const ALL: [Self; 6] = [Ring0, NoAbom, Ring3, Runc, Crun, Runsc];
 
@@ -54,7 +65,6 @@ impl Contender {
             Ring3 => container.mode(Mode::Ring3),
             Runc => profiled(container).runtime(Runtime::Runc),
             Crun => profiled(container).other_runtime(&["crun"]),
-            // On Linux 6.12, Debian 12's runsc refuses to start its own network stack.
             Runsc => {
                 profiled(container).other_runtime(&["runsc", "--platform=ptrace", "--network=host"])
             }

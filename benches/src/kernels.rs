@@ -49,7 +49,7 @@ pub fn run(selection: &Selection) -> Vec<Table> {
 
 /// `work` returns how many operations it has done.
 fn add(table: &mut Table, row: &str, column: &str, work: impl FnMut() -> f64) {
-    for cost in meter::per_operation(work) {
+    for cost in meter::per_operation(meter::rounds_of_long_work(), work) {
         table.add(row, column, cost.amount);
     }
 }

@@ -83,7 +83,7 @@ pub fn let_files_settle() {
 }
 
 /// The cost of one operation in each round, after one to warm up. `work` returns how many it did.
-pub fn per_operation(mut work: impl FnMut() -> f64) -> Vec<Cost> {
+pub fn per_operation(rounds: usize, mut work: impl FnMut() -> f64) -> Vec<Cost> {
     let_files_settle();
     work();
     let round = |_| {
@@ -93,7 +93,7 @@ pub fn per_operation(mut work: impl FnMut() -> f64) -> Vec<Cost> {
             exits: cost.exits.map(|exits| exits / count),
         }
     };
-    (0..rounds()).map(round).collect()
+    (0..rounds).map(round).collect()
 }
 
 fn exits() -> Option<f64> {

@@ -3,7 +3,7 @@
 use runxc_tests::workloads::{MEMCACHED, NGINX, REDIS, Service};
 use runxc_tests::{Container, Network, Run};
 
-use crate::contender::Contender;
+use crate::contender::{Contender, with_netstack};
 use crate::meter;
 use crate::selection::Selection;
 use crate::table::Table;
@@ -11,6 +11,7 @@ use crate::table::Table;
 const REQUESTS: u64 = 10_000;
 const TCP_KIB: u64 = 32 * 1024;
 const TCP_ROW: &str = "TCP into the container, per KiB";
+const RUNSC_HOST: &str = "runsc-hostnet";
 
 /// Loads a server from 64 connections, and returns the number of requests that it answered.
 type Generator = fn(&Network) -> f64;
@@ -25,25 +26,25 @@ pub fn run(selection: &Selection) -> Vec<Table> {
         (&REDIS, redis_benchmark),
         (&MEMCACHED, memcaslap),
     ];
-    for &contender in &selection.contenders {
-        let image = || contender.runs(Container::system());
+    for column in selection.contenders.iter().flat_map(Column::all_of) {
         for (service, generator) in loads {
             if selection.wants(service.name) {
-                selection.attempt(&format!("{} on {}", service.name, contender.name()), || {
-                    let server = service.start(image());
-                    results.add(service.name, contender, || generator(&server.network));
+                selection.attempt(&format!("{} on {}", service.name, column.name), || {
+                    let server = service.start(column.container());
+                    results.add(service.name, &column, || generator(&server.network));
                 });
             }
         }
         // iperf3 loses its control connection to a server under Debian 12's runsc.
-        if selection.wants(TCP_ROW) && contender != Contender::Runsc {
-            selection.attempt(&format!("TCP on {}", contender.name()), || {
+        if selection.wants(TCP_ROW) && column.name != RUNSC_HOST {
+            selection.attempt(&format!("TCP on {}", column.name), || {
                 let network = Network::create();
-                let container = image().namespace("network", network.server_namespace());
+                let container = column.container();
+                let container = container.namespace("network", network.server_namespace());
                 let container = container.args(&["iperf3", "--server", "--forceflush"]);
                 let mut server = container.spawn();
                 let mut runs = 1..;
-                results.add(TCP_ROW, contender, || {
+                results.add(TCP_ROW, &column, || {
                     server.wait_for(&format!("(test #{})", runs.next().unwrap()));
                     iperf(&network)
                 });
@@ -53,17 +54,43 @@ pub fn run(selection: &Selection) -> Vec<Table> {
     vec![results.costs, results.exits]
 }
 
+struct Column {
+    name: &'static str,
+    contender: Contender,
+}
+
+impl Column {
+    /// runsc is measured on its own network stack, which is its default, and on the host's.
+    fn all_of(&contender: &Contender) -> impl Iterator<Item = Self> {
+        let second = (contender == Contender::Runsc).then_some(RUNSC_HOST);
+        let names = [contender.name()].into_iter().chain(second);
+        names.map(move |name| Self { name, contender })
+    }
+
+    fn container(&self) -> Container {
+        let container = self.contender.runs(Container::system());
+        match self.name == Contender::Runsc.name() {
+            true => with_netstack(container),
+            false => container,
+        }
+    }
+}
+
 struct Results {
     costs: Table,
     exits: Table,
 }
 
 impl Results {
-    fn add(&mut self, row: &str, contender: Contender, load: impl FnMut() -> f64) {
-        for cost in meter::per_operation(load) {
-            self.costs.add(row, contender.name(), cost.amount);
-            if let Some(exits) = cost.exits.filter(|_| contender.is_runxc()) {
-                self.exits.add(row, contender.name(), exits);
+    fn add(&mut self, row: &str, column: &Column, load: impl FnMut() -> f64) {
+        let rounds = match column.contender {
+            Contender::Runsc => meter::rounds_of_long_work(),
+            _ => meter::rounds(),
+        };
+        for cost in meter::per_operation(rounds, load) {
+            self.costs.add(row, column.name, cost.amount);
+            if let Some(exits) = cost.exits.filter(|_| column.contender.is_runxc()) {
+                self.exits.add(row, column.name, exits);
             }
         }
     }
