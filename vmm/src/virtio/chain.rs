@@ -24,7 +24,7 @@ pub struct Chain<'a> {
 
 impl<'a> Chain<'a> {
     /// Adds the pages of the writable buffers to `written`.
-    #[inline]
+    #[inline(always)]
     pub fn read(
         memory: &'a Memory,
         mut table: VolatileSlice<'a>,

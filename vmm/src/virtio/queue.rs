@@ -174,7 +174,7 @@ impl<'a> Queues<'a> {
     }
 
     /// After `None`, the device is called again once there is more.
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self, index: usize) -> Result<Option<Chain<'a>>, Fault> {
         let Some((ring, available)) = self.with_more(index)? else {
             return Ok(None);
@@ -216,7 +216,7 @@ impl<'a> Queues<'a> {
         Ok(Some((ring, available)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn check(&mut self, index: usize, head: u16) -> Result<Chain<'a>, Fault> {
         let ring = self.rings[index].as_ref().ok_or(Fault::Layout)?;
         let len = (DESCRIPTOR_LEN * ring.size()) as u64;
