@@ -16,7 +16,7 @@ use crate::memory::{self, Memory, Paging};
 use crate::seccomp::Kind;
 use crate::state::Saved;
 use crate::thread::{Spawner, event, lock};
-use crate::virtio::{self, Transport, Worker};
+use crate::virtio::{self, Interrupt, Transport, Worker};
 use crate::vm::{Parts, Vm};
 use crate::{boot, host, layout};
 
@@ -25,7 +25,7 @@ const FIXED_DEVICES: usize = NIC_SLOTS as usize + 3;
 
 /// A VM that has not run yet. KVM ties it to this process: do not fork.
 pub struct Machine {
-    vm: VmFd,
+    vm: Arc<VmFd>,
     memory: Memory,
     paging: Paging,
     page_map: Option<File>,
@@ -81,7 +81,7 @@ impl Machine {
         vm.register_irqfd(&interrupt, layout::SERIAL_IRQ)
             .during("wire the serial port")?;
         Ok(Self {
-            vm,
+            vm: Arc::new(vm),
             memory,
             paging: config.paging,
             page_map: config.page_map,
@@ -111,18 +111,22 @@ impl Machine {
         let new_worker = || Worker::new(&self.memory, ending).during("create a device thread");
         let mut devices = new_worker()?.moderated();
         let mut transports = Vec::new();
+        let line = |earlier: &[_]| interrupt(&self.vm, layout::virtio_irq(earlier.len()));
         for _ in 0..NIC_SLOTS {
-            transports.push(devices.add(|watcher| Ok(virtio::Net::new(watcher)))?);
+            transports
+                .push(devices.add(line(&transports), |watcher| Ok(virtio::Net::new(watcher)))?);
         }
-        transports.push(devices.add(|watcher| virtio::Vsock::new(self.vsock, watcher))?);
-        transports.push(devices.add(|_| Ok(virtio::Rng))?);
-        transports.push(devices.add(|_| Ok(virtio::Balloon))?);
+        transports.push(devices.add(line(&transports), |watcher| {
+            virtio::Vsock::new(self.vsock, watcher)
+        })?);
+        transports.push(devices.add(line(&transports), |_| Ok(virtio::Rng))?);
+        transports.push(devices.add(line(&transports), |_| Ok(virtio::Balloon))?);
 
         let mut changes = None;
         if let Some(share) = self.share {
             let spawner = Spawner::new(Kind::Files, ending)?;
             let mut files = new_worker()?;
-            transports.push(files.add(|watcher| {
+            transports.push(files.add(line(&transports), |watcher| {
                 let fs = virtio::Fs::new(share, &self.memory, &watcher)?;
                 for helper in fs.helpers() {
                     spawner.spawn("files-sync", helper)?;
@@ -159,7 +163,7 @@ impl Machine {
         vm.pause()?;
         let spawner = Spawner::new(Kind::Vcpu, ending)?;
         for id in 0..vm.0.vcpus.len() {
-            // KVM drops its irqfds when the VM's descriptor closes, so each vCPU holds it.
+            // KVM drops the console's irqfd when the VM's descriptor closes, so each vCPU holds it.
             let vm = vm.0.clone();
             spawner.spawn(&format!("vcpu{id}"), move || {
                 let run = || {
@@ -190,8 +194,19 @@ fn validate(config: &Config) -> Result<(), Error> {
     Ok(())
 }
 
-/// Lets KVM pass kicks and interrupts without leaving the kernel, and swallow
-/// the acknowledgements, which mean nothing on an edge-triggered line.
+/// Pulses a pin of the I/O APIC. An irqfd would leave that to a worker thread of the host's kernel.
+fn interrupt(vm: &Arc<VmFd>, irq: u32) -> Interrupt {
+    let vm = vm.clone();
+    Box::new(move || {
+        for level in [true, false] {
+            // It fails only for a VM that has no interrupt controller.
+            let _ = vm.set_irq_line(irq, level);
+        }
+    })
+}
+
+/// Lets KVM pass kicks without leaving the kernel, and swallow the
+/// acknowledgements, which mean nothing on an edge-triggered line.
 fn wire(vm: &VmFd, transports: &[Arc<Transport>]) -> std::io::Result<()> {
     let unheard = event()?;
     for (index, transport) in transports.iter().enumerate() {
@@ -202,7 +217,6 @@ fn wire(vm: &VmFd, transports: &[Arc<Transport>]) -> std::io::Result<()> {
             NoDatamatch,
         )?;
         vm.register_ioevent(&unheard, &register(virtio::INTERRUPT_ACK), NoDatamatch)?;
-        vm.register_irqfd(transport.interrupt_event(), layout::virtio_irq(index))?;
     }
     Ok(())
 }

@@ -28,7 +28,7 @@ pub struct Vm(pub(crate) Arc<Parts>);
 pub(crate) struct Parts {
     pub bus: Bus,
     pub ending: Arc<Ending>,
-    pub kvm: VmFd,
+    pub kvm: Arc<VmFd>,
     /// Each is locked by its thread, unless the VM is paused.
     pub vcpus: Vec<Mutex<Vcpu>>,
     /// What each vCPU has told the guest of itself.

@@ -16,6 +16,7 @@ const KVM_GET_DEBUGREGS: u64 = 0x8080_aea1;
 const KVM_GET_XSAVE: u64 = 0x9000_aea4;
 const KVM_GET_XCRS: u64 = 0x8188_aea6;
 const KVM_GET_IRQCHIP: u64 = 0xc208_ae62;
+const KVM_IRQ_LINE: u64 = 0x4008_ae61;
 const KVM_GET_CLOCK: u64 = 0x8030_ae7c;
 const KVM_GET_DIRTY_LOG: u64 = 0x4010_ae42;
 const KVM_SET_USER_MEMORY_REGION: u64 = 0x4020_ae46;
@@ -88,6 +89,7 @@ const VCPU: &[Rule] = &[
 /// vsock, net, rng and balloon.
 const DEVICES: &[Rule] = &[
     allow(SYS_epoll_wait),
+    allow_if(SYS_ioctl, 1, KVM_IRQ_LINE),
     allow(SYS_epoll_ctl),
     allow(SYS_read),
     allow(SYS_readv),
@@ -103,6 +105,7 @@ const DEVICES: &[Rule] = &[
 
 const FILES: &[Rule] = &[
     allow(SYS_epoll_wait),
+    allow_if(SYS_ioctl, 1, KVM_IRQ_LINE),
     // Finding and opening
     allow(SYS_openat),
     allow(SYS_openat2),

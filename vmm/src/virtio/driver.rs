@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
 
@@ -29,6 +30,7 @@ const BUFFERS: u64 = 0x1_0000;
 pub struct Driver {
     pub memory: Memory,
     pub transport: Arc<Transport>,
+    interrupted: Arc<AtomicBool>,
     queues: [DriverQueue; 3],
     turns: (Sender<()>, Receiver<Option<Result<(), ExitReason>>>),
 }
@@ -58,7 +60,12 @@ impl Driver {
         if kind == Kind::Devices {
             worker = worker.moderated();
         }
-        let transport = worker.add(|watcher| make(watcher, &memory)).unwrap();
+        let interrupted = Arc::new(AtomicBool::new(false));
+        let flag = interrupted.clone();
+        let interrupt = Box::new(move || flag.store(true, Ordering::SeqCst));
+        let transport = worker
+            .add(interrupt, |watcher| make(watcher, &memory))
+            .unwrap();
         let ((ask, asked), (tell, told)) = (channel(), channel());
         thread::spawn(move || {
             // The test runner's threads have made malloc arenas, and glibc reads a
@@ -78,6 +85,7 @@ impl Driver {
         Self {
             memory,
             transport,
+            interrupted,
             queues: Default::default(),
             turns: (ask, told),
         }
@@ -198,6 +206,11 @@ impl Driver {
         if self.peek::<u16>(used + 4 + 8 * u64::from(QUEUE_SIZE)) == index {
             self.set(QUEUE_NOTIFY, queue as u32);
         }
+    }
+
+    /// Since the last call.
+    pub fn was_interrupted(&self) -> bool {
+        self.interrupted.swap(false, Ordering::SeqCst)
     }
 
     /// How many chains have been offered and not taken back.

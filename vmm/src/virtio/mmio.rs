@@ -11,7 +11,7 @@ use vmm_sys_util::epoll::EventSet;
 use vmm_sys_util::eventfd::EventFd;
 
 use super::queue::{QUEUE_SIZE, Queues, Ring};
-use super::{Device, Fault};
+use super::{Device, Fault, Interrupt};
 use crate::exit::ExitReason;
 use crate::memory::{self, Memory};
 use crate::pages::PageSet;
@@ -52,7 +52,7 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(60);
 pub struct Transport {
     memory: Memory,
     kick: EventFd,
-    interrupt: EventFd,
+    interrupt: Interrupt,
     inner: Mutex<Inner>,
 }
 
@@ -103,11 +103,11 @@ impl State for TransportState {
 }
 
 impl Transport {
-    pub fn new(device: Box<dyn Device>, memory: &Memory) -> io::Result<Self> {
+    pub fn new(device: Box<dyn Device>, memory: &Memory, interrupt: Interrupt) -> io::Result<Self> {
         Ok(Self {
             memory: memory.clone(),
             kick: event()?,
-            interrupt: event()?,
+            interrupt,
             inner: Mutex::new(Inner {
                 registers: Registers::new(&*device),
                 device,
@@ -123,10 +123,6 @@ impl Transport {
     /// Has the device's thread call [`process`](Self::process).
     pub fn kick_event(&self) -> &EventFd {
         &self.kick
-    }
-
-    pub fn interrupt_event(&self) -> &EventFd {
-        &self.interrupt
     }
 
     fn kick(&self) {
@@ -296,7 +292,7 @@ impl Transport {
         // Either may have been on its way when the state was saved.
         if !inner.rings.is_empty() {
             self.kick();
-            let _ = self.interrupt.write(1);
+            (self.interrupt)();
         }
         Ok(())
     }

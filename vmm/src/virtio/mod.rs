@@ -32,6 +32,9 @@ use self::worker::Watcher;
 pub use self::worker::Worker;
 use crate::state::{Saved, StateError};
 
+/// Interrupts the guest on behalf of one device.
+pub type Interrupt = Box<dyn Fn() + Send + Sync>;
+
 /// What stays the same for all devices of a type.
 pub struct Model {
     pub name: &'static str,

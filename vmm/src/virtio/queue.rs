@@ -4,10 +4,9 @@ use std::sync::atomic::{AtomicU16, Ordering, fence};
 
 use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
 use vm_memory::{VolatileMemory, VolatileSlice};
-use vmm_sys_util::eventfd::EventFd;
 
-use super::Fault;
 use super::chain::{Chain, DESCRIPTOR_LEN};
+use super::{Fault, Interrupt};
 use crate::memory::{self, Memory};
 use crate::pages::PageSet;
 
@@ -115,7 +114,7 @@ fn load(ring: &VolatileSlice, offset: usize) -> Result<u16, Fault> {
 pub struct Queues<'a> {
     memory: &'a Memory,
     rings: &'a mut [Option<Ring>],
-    interrupt: &'a EventFd,
+    interrupt: &'a Interrupt,
     features: u64,
     unfinished: bool,
     written: Option<&'a mut PageSet>,
@@ -125,7 +124,7 @@ impl<'a> Queues<'a> {
     pub fn new(
         memory: &'a Memory,
         rings: &'a mut [Option<Ring>],
-        interrupt: &'a EventFd,
+        interrupt: &'a Interrupt,
         features: u64,
     ) -> Self {
         for ring in rings.iter_mut().flatten() {
@@ -263,7 +262,7 @@ impl<'a> Queues<'a> {
             wanted |= ring.wants_interrupt(self.memory)?;
         }
         if wanted {
-            let _ = self.interrupt.write(1);
+            (self.interrupt)();
         }
         Ok(())
     }

@@ -51,7 +51,7 @@ fn the_guest_is_interrupted_only_at_the_index_it_names() {
     let interrupted = [(); 4].map(|()| {
         driver.offer(0, &[], &[1]);
         driver.settle().unwrap();
-        driver.transport.interrupt_event().read().is_ok()
+        driver.was_interrupted()
     });
     assert_eq!(interrupted, [false, false, true, false]);
 }

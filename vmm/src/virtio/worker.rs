@@ -7,7 +7,7 @@ use std::sync::Arc;
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 
 use super::moderation::Moderation;
-use super::{Device, Transport};
+use super::{Device, Interrupt, Transport};
 use crate::error::{During, Error};
 use crate::exit::{Ending, ExitReason};
 use crate::memory::Memory;
@@ -73,11 +73,13 @@ impl Worker {
 
     pub fn add<D: Device>(
         &mut self,
+        interrupt: Interrupt,
         make: impl FnOnce(Watcher) -> Result<D, Error>,
     ) -> Result<Arc<Transport>, Error> {
         let watcher = self.watcher(self.devices.len() as u32);
         let device = Box::new(make(watcher.clone())?);
-        let transport = Arc::new(Transport::new(device, &self.memory).during("create a device")?);
+        let transport = Transport::new(device, &self.memory, interrupt);
+        let transport = Arc::new(transport.during("create a device")?);
         watcher
             .wake_on(transport.kick_event())
             .during("create a device")?;
