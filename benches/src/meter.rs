@@ -96,6 +96,25 @@ pub fn per_operation(rounds: usize, mut work: impl FnMut() -> f64) -> Vec<Cost> 
     (0..rounds).map(round).collect()
 }
 
+/// The same for work with a fixed cost, which a run of `few` operations shows and takes away.
+pub fn per_further_operation(
+    rounds: usize,
+    [few, many]: [u64; 2],
+    work: impl Fn(u64) -> f64,
+) -> Vec<Cost> {
+    let_files_settle();
+    work(many);
+    let round = |_| {
+        let [(few, short), (many, long)] = [few, many].map(|count| measure(|| work(count)));
+        let each = |long, short| (long - short) / (many - few);
+        Cost {
+            amount: each(long.amount, short.amount),
+            exits: (long.exits.zip(short.exits)).map(|(long, short)| each(long, short)),
+        }
+    };
+    (0..rounds).map(round).collect()
+}
+
 fn exits() -> Option<f64> {
     let text = fs::read_to_string("/sys/kernel/debug/kvm/exits").ok()?;
     text.trim().parse().ok()

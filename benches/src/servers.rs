@@ -4,17 +4,36 @@ use runxc_tests::workloads::{MEMCACHED, NGINX, REDIS, Service};
 use runxc_tests::{Container, Network, Run};
 
 use crate::contender::{Contender, with_netstack};
-use crate::meter;
+use crate::meter::{self, Cost};
 use crate::selection::Selection;
 use crate::table::Table;
 
 const REQUESTS: u64 = 10_000;
+/// Enough to open every connection.
+const FEW_REQUESTS: u64 = 640;
 const TCP_KIB: u64 = 32 * 1024;
 const TCP_ROW: &str = "TCP into the container, per KiB";
 const RUNSC_HOST: &str = "runsc-hostnet";
 
 /// Loads a server from 64 connections, and returns the number of requests that it answered.
-type Generator = fn(&Network) -> f64;
+#[derive(Clone, Copy)]
+enum Generator {
+    Timed(fn(&Network) -> f64),
+    /// Its start is left out. That of memcaslap costs more than 10,000 requests.
+    Counted(fn(&Network, u64) -> f64),
+}
+
+impl Generator {
+    fn measure(self, rounds: usize, network: &Network) -> Vec<Cost> {
+        match self {
+            Self::Timed(load) => meter::per_operation(rounds, || load(network)),
+            Self::Counted(load) => {
+                let counts = [FEW_REQUESTS, meter::scaled(REQUESTS)];
+                meter::per_further_operation(rounds, counts, |count| load(network, count))
+            }
+        }
+    }
+}
 
 pub fn run(selection: &Selection) -> Vec<Table> {
     let mut results = Results {
@@ -22,16 +41,17 @@ pub fn run(selection: &Selection) -> Vec<Table> {
         exits: Table::new("VM exits per request"),
     };
     let loads: [(&'static Service, Generator); 3] = [
-        (&NGINX, wrk),
-        (&REDIS, redis_benchmark),
-        (&MEMCACHED, memcaslap),
+        (&NGINX, Generator::Timed(wrk)),
+        (&REDIS, Generator::Counted(redis_benchmark)),
+        (&MEMCACHED, Generator::Counted(memcaslap)),
     ];
     for column in selection.contenders.iter().flat_map(Column::all_of) {
         for (service, generator) in loads {
             if selection.wants(service.name) {
                 selection.attempt(&format!("{} on {}", service.name, column.name), || {
                     let server = service.start(column.container());
-                    results.add(service.name, &column, || generator(&server.network));
+                    let costs = generator.measure(column.rounds(), &server.network);
+                    results.add(service.name, &column, costs);
                 });
             }
         }
@@ -44,10 +64,11 @@ pub fn run(selection: &Selection) -> Vec<Table> {
                 let container = container.args(&["iperf3", "--server", "--forceflush"]);
                 let mut server = container.spawn();
                 let mut runs = 1..;
-                results.add(TCP_ROW, &column, || {
+                let costs = meter::per_operation(column.rounds(), || {
                     server.wait_for(&format!("(test #{})", runs.next().unwrap()));
                     iperf(&network)
                 });
+                results.add(TCP_ROW, &column, costs);
             });
         }
     }
@@ -67,6 +88,13 @@ impl Column {
         names.map(move |name| Self { name, contender })
     }
 
+    fn rounds(&self) -> usize {
+        match self.contender {
+            Contender::Runsc => meter::rounds_of_long_work(),
+            _ => meter::rounds(),
+        }
+    }
+
     fn container(&self) -> Container {
         let container = self.contender.runs(Container::system());
         match self.name == Contender::Runsc.name() {
@@ -82,12 +110,8 @@ struct Results {
 }
 
 impl Results {
-    fn add(&mut self, row: &str, column: &Column, load: impl FnMut() -> f64) {
-        let rounds = match column.contender {
-            Contender::Runsc => meter::rounds_of_long_work(),
-            _ => meter::rounds(),
-        };
-        for cost in meter::per_operation(rounds, load) {
+    fn add(&mut self, row: &str, column: &Column, costs: Vec<Cost>) {
+        for cost in costs {
             self.costs.add(row, column.name, cost.amount);
             if let Some(exits) = cost.exits.filter(|_| column.contender.is_runxc()) {
                 self.exits.add(row, column.name, exits);
@@ -107,19 +131,19 @@ pub fn wrk(network: &Network) -> f64 {
     total.filter(|_| is_clean).expect(&report)
 }
 
-fn redis_benchmark(network: &Network) -> f64 {
-    let each = meter::scaled(REQUESTS) / 2;
+fn redis_benchmark(network: &Network, requests: u64) -> f64 {
+    let each = requests / 2;
     let mut client = network.client("redis-benchmark");
     client.args(["-h", Network::SERVER, "-c", "64", "-q", "-t", "set,get"]);
     client.args(["-n", &each.to_string()]).run().ok();
     2.0 * each as f64
 }
 
-fn memcaslap(network: &Network) -> f64 {
+fn memcaslap(network: &Network, requests: u64) -> f64 {
     let mut client = network.client("memcaslap");
     client.args(["--threads=1", "--concurrency=64", "--win_size=1k"]);
     client.arg(format!("--servers={}:{}", Network::SERVER, MEMCACHED.port));
-    client.arg(format!("--execute_number={}", meter::scaled(REQUESTS)));
+    client.arg(format!("--execute_number={requests}"));
     let report = client.arg("--fixed_size=100").run().ok();
     let count = |name| meter::number(&report, name).expect(&report);
     assert!(!report.contains("ERROR"), "{report}");
