@@ -3,18 +3,16 @@
 use runxc_vmm::Piece;
 
 pub fn with_init(init: Piece) -> Vec<Piece> {
-    let mut header = Vec::new();
-    add_header(&mut header, "init", libc::S_IFREG | 0o755, init.size());
-    let mut trailer = Vec::new();
-    add_header(&mut trailer, "TRAILER!!!", 0, 0);
+    let start = header("init", libc::S_IFREG | 0o755, init.size());
+    let trailer = header("TRAILER!!!", 0, 0);
     let padding = vec![0; (init.size().next_multiple_of(4) - init.size()) as usize];
     let bytes = |bytes: Vec<u8>| Piece::Bytes(bytes.into());
-    vec![bytes(header), init, bytes(padding), bytes(trailer)]
+    vec![bytes(start), init, bytes(padding), bytes(trailer)]
 }
 
-fn add_header(archive: &mut Vec<u8>, name: &str, mode: u32, size: u64) {
+fn header(name: &str, mode: u32, size: u64) -> Vec<u8> {
     let (inode, links, name_size) = (1, 1, name.len() as u64 + 1);
-    archive.extend(b"070701");
+    let mut header = b"070701".to_vec();
     for field in [
         inode,
         mode.into(),
@@ -30,8 +28,9 @@ fn add_header(archive: &mut Vec<u8>, name: &str, mode: u32, size: u64) {
         name_size,
         0,
     ] {
-        archive.extend(format!("{field:08x}").bytes());
+        header.extend(format!("{field:08x}").bytes());
     }
-    archive.extend(name.bytes().chain([0]));
-    archive.resize(archive.len().next_multiple_of(4), 0);
+    header.extend(name.bytes().chain([0]));
+    header.resize(header.len().next_multiple_of(4), 0);
+    header
 }

@@ -10,10 +10,10 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::{io, ptr};
 
-use vm_memory::{GuestAddress, GuestMemory, VolatileMemory};
+use vm_memory::VolatileMemory;
 
 use crate::error::os_result;
-use crate::memory::Memory;
+use crate::memory::{self, Memory};
 
 const NOWHERE: u64 = u64::MAX;
 
@@ -91,7 +91,7 @@ impl Changes {
     }
 
     fn with_word(&self, address: u64, action: impl FnOnce(&AtomicU32)) -> Option<()> {
-        let slice = self.memory.get_slice(GuestAddress(address), 4).ok()?;
+        let slice = memory::slice(&self.memory, address, 4)?;
         slice.get_atomic_ref(0).ok().map(action)
     }
 }
