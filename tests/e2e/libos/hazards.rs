@@ -18,7 +18,7 @@ const PROGRAMS: [&str; 8] = [
 ];
 
 /// The case that has a test of its own.
-const UNSTEADY: &str = "software_interrupts";
+const INTERRUPTS: &str = "software_interrupts";
 
 fn check(mode: Mode) {
     let _turn = both_cpus();
@@ -32,7 +32,7 @@ fn check(mode: Mode) {
         .capability("CAP_SYS_RESOURCE")
         .push("/process/env", format!("RING={ring}"))
         .push("/process/env", format!("ABOM={abom}"))
-        .push("/process/env", format!("EXCEPT={UNSTEADY}"))
+        .push("/process/env", format!("EXCEPT={INTERRUPTS}"))
         .sh("echo ready; exec sleep 9999");
     let all = PROGRAMS.iter().chain(&["libos_smash", "libos_i386"]);
     let container = all.clone().fold(container, |to, name| to.install(name));
@@ -83,14 +83,11 @@ fn in_ring_3() {
 
 #[test]
 fn every_software_interrupt_faults() {
-    if std::env::var_os("RUNXC_CLOCK").is_some() && !is_full() {
-        skip!("it fails now and then in the testbed, for no known cause; --full runs it");
-    }
     for mode in Mode::ALL {
         let ring = if mode == Mode::Ring3 { 3 } else { 0 };
         let container = Container::busybox().mode(mode).cpus(2);
         let container = container.push("/process/env", format!("RING={ring}"));
-        container.program(&["libos_faults", UNSTEADY]).run().ok();
+        container.program(&["libos_faults", INTERRUPTS]).run().ok();
     }
 }
 
