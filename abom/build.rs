@@ -9,5 +9,12 @@ fn main() {
         build.flag("-fsanitize=undefined");
         build.flag("-fsanitize-undefined-trap-on-error");
     }
+    // xtask sets this when it builds the fuzz targets.
+    if std::env::var_os("RUNXC_INSTRUMENT").is_some() {
+        build.flag("-fsanitize-coverage=trace-pc");
+        let mut counters = cc::Build::new();
+        let objects = counters.file("tests/coverage.c").compile_intermediates();
+        build.objects(objects);
+    }
     build.compile("abom_core");
 }

@@ -45,7 +45,7 @@ fn on_every_opcode_and_modrm_byte() {
 
 #[test]
 fn on_random_bytes_and_their_beginnings() {
-    let mut random = fastrand::Rng::with_seed(1);
+    let mut random = runxc_fuzz::Input::with_seed(1);
     let mut accepted = 0;
     for _ in 0..200_000 {
         let code = likely_code(&mut random, 16);

@@ -1,27 +1,11 @@
 //! Mutation fuzzing of the core and the ELF scanner.
-//!
-//! A short seeded run by default. `RUNXC_FUZZ_SECONDS=600` makes each target run that long.
 
-use std::time::{Duration, Instant};
-
-use fastrand::Rng;
+use runxc_fuzz as fuzz;
 
 use crate::likely_code;
 use crate::oracle::{check_decoding, check_site};
 
 const PAGE: usize = 4096;
-
-fn fuzz(rounds: u64, mut round: impl FnMut(&mut Rng)) {
-    let seconds = std::env::var("RUNXC_FUZZ_SECONDS").map_or(0, |text| text.parse().unwrap());
-    let end = Instant::now() + Duration::from_secs(seconds);
-    let mut random = Rng::with_seed(4);
-    let mut done = 0;
-    while done < rounds || Instant::now() < end {
-        round(&mut random);
-        done += 1;
-    }
-    println!("{done} inputs");
-}
 
 /// A page before an unmapped one, so that C's reading past a slice at its end is a crash.
 fn guarded_page() -> &'static mut [u8] {
@@ -39,10 +23,10 @@ fn guarded_page() -> &'static mut [u8] {
 }
 
 #[test]
-fn core() {
+fn fuzz_patcher() {
     let page = guarded_page();
     let mut last_patched = vec![0x90; 20];
-    fuzz(100_000, |random| {
+    fuzz::run(100_000, |random| {
         let mut bytes = last_patched.clone();
         let fresh = likely_code(random, 3);
         let at = random.usize(..8);
@@ -60,10 +44,10 @@ fn core() {
 }
 
 #[test]
-fn scanner() {
+fn fuzz_elf_scanner() {
     let original = crate::cli::elf_with(b"\xb8\x27\0\0\0\x0f\x05\xc3\x0f\x05\xe8\0\0\0\0", 5);
     let mut scanned = 0;
-    fuzz(100_000, |random| {
+    fuzz::run(100_000, |random| {
         let mut file = original.clone();
         for _ in 0..random.usize(1..5) {
             let (at, any) = (random.usize(..file.len()), random.u8(..));

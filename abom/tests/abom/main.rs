@@ -19,7 +19,7 @@ fn real_binaries() -> Vec<Vec<u8>> {
 }
 
 /// Bytes that are instructions more often than uniform ones would be.
-fn likely_code(random: &mut fastrand::Rng, len: usize) -> Vec<u8> {
+fn likely_code(random: &mut runxc_fuzz::Input, len: usize) -> Vec<u8> {
     let common = b"\x0f\x48\x4c\x41\x66\xf2\xf3\x64\x05\x04\x25\xc3\x50\x90\x74\x85\x89\xff";
     let byte = |_| match random.u8(..3) {
         0 => common[random.usize(..common.len())],

@@ -44,7 +44,7 @@ pub fn check_decoding(code: &[u8]) -> bool {
 }
 
 /// Returns whether the site can be patched at one of the addresses that the core suggests.
-pub fn check_site(address: u64, code: &[u8], random: &mut fastrand::Rng) -> bool {
+pub fn check_site(address: u64, code: &[u8], random: &mut runxc_fuzz::Input) -> bool {
     let Ok(site) = Site::plan(address, code) else {
         return false;
     };

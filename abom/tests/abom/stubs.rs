@@ -9,7 +9,7 @@ const LIBRARY_BASE: u64 = 0x7f00_0000_0000;
 
 #[test]
 fn at_every_site_of_real_binaries() {
-    let mut random = fastrand::Rng::with_seed(2);
+    let mut random = runxc_fuzz::Input::with_seed(2);
     let (mut patched, mut seen) = (0, 0);
     for file in real_binaries() {
         let texts = abom::scan::texts(&file).unwrap();
@@ -29,7 +29,7 @@ fn at_every_site_of_real_binaries() {
 
 #[test]
 fn before_random_instructions() {
-    let mut random = fastrand::Rng::with_seed(3);
+    let mut random = runxc_fuzz::Input::with_seed(3);
     let mut patched = 0;
     for _ in 0..50_000 {
         let code = [b"\x0f\x05", &likely_code(&mut random, 24)[..]].concat();
