@@ -78,8 +78,9 @@ mod tests {
     use std::io::{Read, Seek};
 
     use super::*;
+    use crate::memory;
     use crate::thread::event;
-    use crate::{fuzz, memory};
+    use runxc_fuzz as fuzz;
 
     fn bus(copy: Option<std::fs::File>) -> Bus {
         Bus {

@@ -7,7 +7,7 @@ use std::{fmt, io};
 use vmm_sys_util::eventfd::EventFd;
 
 use crate::brake::Brake;
-use crate::thread::event;
+use crate::thread::{event, ring};
 
 #[derive(Clone, Debug)]
 pub struct Exit {
@@ -75,7 +75,7 @@ impl Ending {
             return;
         }
         self.brake.end();
-        let _ = self.begun.write(1);
+        ring(&self.begun);
     }
 
     pub fn has_begun(&self) -> bool {
@@ -90,7 +90,7 @@ impl Ending {
     pub fn complete(&self) {
         if let Some(reason) = self.reason.get() {
             self.outcome.get_or_init(|| reason.clone());
-            let _ = self.completed.write(1);
+            ring(&self.completed);
         }
     }
 

@@ -14,8 +14,6 @@ mod console;
 mod cpu;
 mod error;
 mod exit;
-#[cfg(test)]
-mod fuzz;
 mod host;
 mod layout;
 mod machine;

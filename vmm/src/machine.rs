@@ -33,6 +33,7 @@ pub struct Machine {
     vcpus: Vec<Vcpu>,
     console: Console,
     share: Option<Share>,
+    mountinfo: Option<File>,
     vsock: Vsock,
 }
 
@@ -89,8 +90,16 @@ impl Machine {
             vcpus,
             console: Console::new(interrupt, config.debug_log),
             share: config.share,
+            mountinfo: None,
             vsock: config.vsock,
         })
+    }
+
+    /// Takes /proc/self/mountinfo, opened inside any jail. Without it, a file system of the share
+    /// that stops answering holds up the others.
+    pub fn with_mountinfo(self, mountinfo: File) -> Self {
+        let mountinfo = Some(mountinfo);
+        Self { mountinfo, ..self }
     }
 
     /// Boots the guest.
@@ -126,15 +135,22 @@ impl Machine {
         if let Some(share) = self.share {
             let spawner = Spawner::new(Kind::Files, ending)?;
             let mut files = new_worker()?;
-            transports.push(files.add(line(&transports), |watcher| {
-                let fs = virtio::Fs::new(share, &self.memory, &watcher)?;
-                for helper in fs.helpers() {
-                    spawner.spawn("files-sync", helper)?;
-                }
+            let transport = files.add(line(&transports), |watcher| {
+                virtio::Fs::new(share, self.mountinfo, &self.memory, &watcher)
+            })?;
+            let jobs = transport.with(|fs: &mut virtio::Fs| {
                 changes = Some(fs.changes.clone());
-                Ok(fs)
-            })?);
-            spawner.spawn("files", move || files.run())?;
+                fs.jobs.clone()
+            });
+            for _ in 0..virtio::FILE_THREADS {
+                let (jobs, mut worker) = (jobs.clone(), files.spare());
+                spawner.spawn("files", move || {
+                    while jobs.wait_to_lead() {
+                        worker.run();
+                    }
+                })?;
+            }
+            transports.push(transport);
         }
         wire(&self.vm, &transports).during("wire the devices")?;
         let completion = ending.clone();

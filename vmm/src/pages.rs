@@ -93,7 +93,7 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
-    use crate::fuzz;
+    use runxc_fuzz as fuzz;
 
     #[test]
     fn a_set_gives_back_what_was_put_in() {

@@ -11,6 +11,15 @@ use crate::error::{During, Error, os_result};
 use crate::exit::{Ending, ExitReason};
 use crate::seccomp::{Filter, Kind};
 
+const FAULTS: [i32; 6] = [
+    libc::SIGBUS,
+    libc::SIGFPE,
+    libc::SIGILL,
+    libc::SIGSEGV,
+    libc::SIGSYS,
+    libc::SIGTRAP,
+];
+
 /// Starts threads of one kind.
 pub struct Spawner {
     kind: Kind,
@@ -38,6 +47,7 @@ impl Spawner {
                 .during("prepare a thread")
                 .and_then(|()| filter.install());
             let proceed = confined.is_ok();
+            // The caller waits for it.
             let _ = report.send(confined);
             if proceed && catch_unwind(AssertUnwindSafe(work)).is_err() {
                 ending.begin(failure);
@@ -55,13 +65,15 @@ impl Spawner {
     }
 }
 
-/// All but SIGSYS, which reports a refused system call.
+/// All but those of faults, whose handlers would otherwise be skipped.
 pub fn block_signals() {
     let mut signals = MaybeUninit::uninit();
     // SAFETY: sigfillset initialises the set before the other calls use it.
     unsafe {
         libc::sigfillset(signals.as_mut_ptr());
-        libc::sigdelset(signals.as_mut_ptr(), libc::SIGSYS);
+        for fault in FAULTS {
+            libc::sigdelset(signals.as_mut_ptr(), fault);
+        }
         libc::pthread_sigmask(libc::SIG_SETMASK, signals.as_ptr(), ptr::null_mut());
     }
 }
@@ -83,4 +95,9 @@ pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 pub fn event() -> io::Result<EventFd> {
     EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)
+}
+
+pub fn ring(event: &EventFd) {
+    // It fails only once it has been rung 2^64 times.
+    let _ = event.write(1);
 }

@@ -75,6 +75,12 @@ impl Vm {
         Ok(devices.try_for_each(|device| device.take_up())?)
     }
 
+    /// Takes again the locks that a paused guest let go of. If that fails it can stay paused.
+    pub fn retake_locks(&self) -> Result<(), Error> {
+        let mut devices = self.0.bus.virtio.iter();
+        Ok(devices.try_for_each(|device| device.ask_to_take_up())?)
+    }
+
     /// Waits for the end. By then every vsock connection is closed.
     pub fn wait(&self) -> Exit {
         Exit {

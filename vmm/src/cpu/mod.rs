@@ -4,10 +4,12 @@ mod cpuid;
 pub mod features;
 mod halt_exits;
 pub mod registers;
+mod retries;
 mod saved;
 
-use std::io;
 use std::os::fd::AsRawFd;
+use std::time::Instant;
+use std::{io, thread};
 
 use kvm_bindings::{CpuId, KVM_INTERNAL_ERROR_EMULATION, kvm_cpuid_entry2};
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
@@ -15,6 +17,9 @@ use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 pub use self::cpuid::HYPERVISOR;
 pub use self::features::CpuModel;
 use self::halt_exits::HaltExits;
+use self::retries::Retries;
+#[cfg(test)]
+pub use self::saved::{Identity, VcpuState};
 use crate::brake::kick_signal;
 use crate::bus::Bus;
 use crate::error::{During, Error, os_result};
@@ -32,6 +37,7 @@ pub struct Vcpu {
     halt_exits: Option<HaltExits>,
     /// Those before it was restored, which the guest has counted too.
     earlier_halts: u32,
+    retries: Retries,
 }
 
 impl Vcpu {
@@ -46,6 +52,7 @@ impl Vcpu {
             tsc_khz: fd.get_tsc_khz().unwrap_or(0),
             halt_exits: HaltExits::open(&fd),
             earlier_halts: 0,
+            retries: Retries::default(),
             fd,
         })
     }
@@ -101,7 +108,15 @@ impl Vcpu {
                 ));
             }
             Ok(exit) => return failed(format!("unexpected exit from KVM: {exit:?}")),
-            Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => return Ok(false),
+            Err(error) if error.errno() == libc::EINTR => return Ok(false),
+            Err(error) if error.errno() == libc::EAGAIN => {
+                let Some(delay) = self.retries.next_delay(Instant::now()) else {
+                    let cause = "the host may have reached a limit on processes, such as pids.max";
+                    return failed(format!("KVM cannot run it: {error}; {cause}"));
+                };
+                thread::park_timeout(delay);
+                return Ok(false);
+            }
             Err(error) => return failed(format!("KVM cannot run it: {error}")),
         }
         Ok(true)

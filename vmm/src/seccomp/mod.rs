@@ -125,14 +125,20 @@ fn prepare_process() -> io::Result<()> {
 }
 
 extern "C" fn report_violation(_: i32, info: *const libc::siginfo_t, _: *const libc::c_void) {
+    const SI_CODE: usize = 2;
     const SI_SYSCALL: usize = 6;
-    // SAFETY: the kernel passes a whole siginfo_t, which has this word.
-    let call = unsafe { *info.cast::<i32>().add(SI_SYSCALL) };
+    const SYS_SECCOMP: i32 = 1;
+    // SAFETY: the kernel passes a whole siginfo_t, which has these words.
+    let [code, call] = [SI_CODE, SI_SYSCALL].map(|word| unsafe { *info.cast::<i32>().add(word) });
     let mut line = io::Cursor::new([0; 96]);
-    let _ = writeln!(
-        line,
-        "the VM's monitor tried system call {call}, which it may not make"
-    );
+    // Either fits.
+    let _ = match code {
+        SYS_SECCOMP => writeln!(
+            line,
+            "the VM's monitor tried system call {call}, which it may not make"
+        ),
+        _ => writeln!(line, "the VM's monitor was killed by SIGSYS"),
+    };
     // SAFETY: writes the filled part of a live buffer, and leaves at once.
     unsafe {
         libc::write(

@@ -73,7 +73,7 @@ mod tests {
 
     #[test]
     fn each_number_gets_its_verdict() {
-        let mut rng = fastrand::Rng::with_seed(1);
+        let mut rng = runxc_fuzz::Input::with_seed(1);
         for count in 0..100 {
             let verdicts = [Verdict::Allow, Verdict::Examine];
             let call = |_| (rng.u32(..500), verdicts[rng.usize(..2)]);

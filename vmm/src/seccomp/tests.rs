@@ -74,10 +74,7 @@ fn a_call_outside_the_list_ends_the_process_and_is_named() {
 #[test]
 fn the_documented_sizes_are_true() {
     let page = include_str!("../../../docs/security.md");
-    for (kind, name) in KINDS
-        .into_iter()
-        .zip(["`vcpuN`", "`devices`", "`files`, `files-sync`"])
-    {
+    for (kind, name) in KINDS.into_iter().zip(["`vcpuN`", "`devices`", "`files`"]) {
         let calls: BTreeSet<_> = kind.allowlist().iter().map(|rule| rule.call).collect();
         let row = format!("| {name} | {} |", calls.len());
         assert!(page.contains(&row), "docs/security.md lacks {row}");

@@ -161,6 +161,7 @@ impl Export {
 impl Drop for Export {
     fn drop(&mut self) {
         if self.is_tracking {
+            // A failure leaves the guest slower, and no worse.
             let _ = self.vm.track_writes(false);
         }
     }

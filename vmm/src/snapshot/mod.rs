@@ -12,6 +12,8 @@ mod machine;
 mod populated;
 mod resident;
 #[cfg(test)]
+mod state_tests;
+#[cfg(test)]
 mod tests;
 
 pub use self::batch::MAX_BATCH;

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use super::batch::Piece;
 use super::{Snapshot, SnapshotWriter};
 use crate::error::Error;
-use crate::fuzz;
+use runxc_fuzz as fuzz;
 
 const PAGES: u64 = 1024;
 const CONTENT: [(u64, u8); 3] = [(1, 0x11), (3, 0x33), (900, 0x99)];
@@ -36,9 +36,13 @@ fn open(bytes: &[u8]) -> Result<Snapshot, Error> {
     Snapshot::open(file)
 }
 
-/// The fixture has lines of hexadecimal bytes, in which `XX*N` stands for N of one.
 fn golden() -> Vec<u8> {
-    let lines = include_str!("version-1.hex").lines();
+    from_hex(include_str!("version-1.hex"))
+}
+
+/// A fixture has lines of hexadecimal bytes, in which `XX*N` stands for N of one.
+pub fn from_hex(fixture: &str) -> Vec<u8> {
+    let lines = fixture.lines();
     let words = lines.flat_map(|line| line.split('#').next().unwrap().split_whitespace());
     let run = |word: &str| {
         let (byte, count) = word.split_once('*').unwrap_or((word, "1"));

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::Mutex;
+use std::sync::mpsc::{Sender, channel};
 use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
@@ -16,7 +17,7 @@ use crate::exit::ExitReason;
 use crate::memory::{self, Memory};
 use crate::pages::PageSet;
 use crate::state::{Saved, State, StateError};
-use crate::thread::{event, lock};
+use crate::thread::{event, lock, ring};
 
 pub const MAGIC: u64 = 0x00;
 pub const VERSION: u64 = 0x04;
@@ -48,6 +49,13 @@ pub const VERSION_1: u64 = 1 << 32;
 /// How long a pause waits for the disk.
 const DRAIN_LIMIT: Duration = Duration::from_secs(60);
 
+pub enum Pass {
+    /// This many chains.
+    Took(usize),
+    /// The thread waited so long for the host that another now serves the device.
+    Replaced,
+}
+
 /// A device with its registers.
 pub struct Transport {
     memory: Memory,
@@ -67,6 +75,8 @@ struct Inner {
     reset_due: bool,
     /// The same holds for [`Device::take_up`].
     take_up_due: bool,
+    /// For a confined thread that waits to hear how that went.
+    take_up_caller: Option<Sender<Result<(), StateError>>>,
     paused: bool,
     /// The pages that the device has written, while anyone wants to know. KVM sees only the guest's writes.
     written: Option<PageSet>,
@@ -114,6 +124,7 @@ impl Transport {
                 rings: Vec::new(),
                 reset_due: false,
                 take_up_due: false,
+                take_up_caller: None,
                 paused: false,
                 written: None,
             }),
@@ -126,7 +137,7 @@ impl Transport {
     }
 
     fn kick(&self) {
-        let _ = self.kick.write(1);
+        ring(&self.kick);
     }
 
     /// Changes the device, which must be a `D`, from the host's side.
@@ -181,10 +192,30 @@ impl Transport {
         lock(&self.inner).device.ready(tag, events);
     }
 
-    /// Gives the device one pass over its queues, and returns how many chains it took.
-    pub fn process(&self) -> Result<usize, ExitReason> {
-        let inner = &mut *lock(&self.inner);
+    /// Lets the device work through its queues.
+    pub fn process(&self) -> Result<Pass, ExitReason> {
+        let mut taken = 0;
+        for _ in 0..QUEUE_SIZE {
+            let mut inner = lock(&self.inner);
+            taken += self.pass(&mut inner)?;
+            let Some(work) = inner.device.take_blocking_work() else {
+                return Ok(Pass::Took(taken));
+            };
+            drop(inner);
+            if !work() {
+                return Ok(Pass::Replaced);
+            }
+        }
+        self.kick();
+        Ok(Pass::Took(taken))
+    }
+
+    fn pass(&self, inner: &mut Inner) -> Result<usize, ExitReason> {
         inner.finish_reset();
+        if let Some(caller) = inner.take_up_caller.take() {
+            // The caller may have given up.
+            let _ = caller.send(inner.take_up());
+        }
         if inner.rings.is_empty() || inner.paused {
             return Ok(0);
         }
@@ -222,10 +253,12 @@ impl Transport {
             drop(inner);
             thread::park_timeout(Duration::from_millis(1));
         }
+        Err(self.is_stuck())
+    }
+
+    fn is_stuck(&self) -> StateError {
         let name = lock(&self.inner).device.model().name;
-        Err(StateError::Unavailable(format!(
-            "{name} does not finish its requests"
-        )))
+        StateError::Unavailable(format!("{name} does not finish its requests"))
     }
 
     pub fn resume(&self) {
@@ -246,15 +279,22 @@ impl Transport {
         lock(&self.inner).take_up()
     }
 
+    /// The same from a confined thread. The device's own does the work.
+    pub fn ask_to_take_up(&self) -> Result<(), StateError> {
+        let (caller, answer) = channel();
+        lock(&self.inner).take_up_caller = Some(caller);
+        self.kick();
+        (answer.recv_timeout(DRAIN_LIMIT)).unwrap_or_else(|_| Err(self.is_stuck()))
+    }
+
     /// Begins or ends noting the device's writes.
     pub fn track(&self, on: bool) {
         lock(&self.inner).written = on.then(|| PageSet::new(memory::pages(&self.memory)));
     }
 
-    /// Moves the pages noted so far to `all`. While a write is still to come, they stay.
+    /// Moves the pages noted so far to `all`. A write that is still to come is noted again then.
     pub fn collect_writes(&self, all: &mut PageSet) {
-        let inner = &mut *lock(&self.inner);
-        if let Some(written) = inner.written.as_mut().filter(|_| !inner.device.is_busy()) {
+        if let Some(written) = &mut lock(&self.inner).written {
             all.absorb(written);
         }
     }
@@ -341,10 +381,11 @@ impl Inner {
     }
 
     fn take_up(&mut self) -> Result<(), StateError> {
-        match mem::take(&mut self.take_up_due) {
-            true => self.device.take_up(),
-            false => Ok(()),
+        if self.take_up_due {
+            self.device.take_up()?;
+            self.take_up_due = false;
         }
+        Ok(())
     }
 
     fn finish_reset(&mut self) {

@@ -22,7 +22,7 @@ use std::any::Any;
 use vmm_sys_util::epoll::EventSet;
 
 pub use self::balloon::Balloon;
-pub use self::fs::{Changes, Fs};
+pub use self::fs::{Changes, FILE_THREADS, Fs};
 pub use self::mmio::{INTERRUPT_ACK, QUEUE_NOTIFY, Transport};
 pub use self::net::Net;
 use self::queue::{INDIRECT_DESCRIPTORS, QUEUE_SIZE, Queues};
@@ -34,6 +34,9 @@ use crate::state::{Saved, StateError};
 
 /// Interrupts the guest on behalf of one device.
 pub type Interrupt = Box<dyn Fn() + Send + Sync>;
+
+/// Runs with its device unlocked, and says whether the thread is still the device's.
+pub type BlockingWork = Box<dyn FnOnce() -> bool>;
 
 /// What stays the same for all devices of a type.
 pub struct Model {
@@ -73,6 +76,11 @@ pub trait Device: Any + Send {
 
     /// Does what can be done without waiting, on every queue.
     fn process(&mut self, queues: &mut Queues) -> Result<(), Fault>;
+
+    /// What the last pass has left that may wait for the host. Another pass follows it.
+    fn take_blocking_work(&mut self) -> Option<BlockingWork> {
+        None
+    }
 
     /// Whether another thread may yet write to a buffer that the device has taken.
     fn is_busy(&self) -> bool {

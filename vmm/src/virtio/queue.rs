@@ -235,6 +235,14 @@ impl<'a> Queues<'a> {
         self.push_all(index, &[(head, written)])
     }
 
+    /// Pushes a chain that an earlier pass took, perhaps before anyone was noting writes.
+    pub fn push_late(&mut self, index: usize, head: u16, written: usize) -> Result<(), Fault> {
+        if self.written.is_some() {
+            self.check(index, head)?;
+        }
+        self.push(index, head, written)
+    }
+
     /// The driver sees all of these chains or none, as it must those of one frame.
     #[inline]
     pub fn push_all(&mut self, index: usize, used: &[(u16, usize)]) -> Result<(), Fault> {

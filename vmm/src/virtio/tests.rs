@@ -8,8 +8,8 @@ use super::mmio::*;
 use super::queue::QUEUE_SIZE;
 use super::{Balloon, Fault, Net, Rng, StateError, Vsock};
 use crate::exit::ExitReason;
-use crate::fuzz;
 use crate::seccomp::Kind;
+use runxc_fuzz as fuzz;
 
 fn entropy() -> Driver {
     let mut driver = Driver::new(Kind::Devices, |_, _| Ok(Rng));
@@ -169,7 +169,7 @@ fn state_of_another_version_or_device_is_refused() {
     ));
 }
 
-fn any_device(rng: &mut fuzz::Rng) -> Driver {
+fn any_device(rng: &mut fuzz::Input) -> Driver {
     let mut driver = match rng.u8(..4) {
         0 => Driver::new(Kind::Devices, |_, _| Ok(Rng)),
         1 => Driver::new(Kind::Devices, |_, _| Ok(Balloon)),
@@ -189,7 +189,7 @@ fn fuzz_transport() {
         let mut driver = any_device(rng);
         for _ in 0..100 {
             let queue = rng.usize(..3);
-            let place = |rng: &mut fuzz::Rng| match rng.u8(..8) {
+            let place = |rng: &mut fuzz::Input| match rng.u8(..8) {
                 0 => fuzz::number(rng),
                 1 => MEMORY - rng.u64(..5000),
                 _ => fuzz::pick(rng, &rings(queue)) + 16 * rng.u64(..8),
@@ -217,7 +217,7 @@ fn fuzz_transport() {
                     fuzz::number(rng) as u16,
                 ),
                 _ => {
-                    let buffer = |rng: &mut fuzz::Rng| {
+                    let buffer = |rng: &mut fuzz::Input| {
                         let len = if rng.u8(..8) == 0 {
                             fuzz::number(rng) as u32
                         } else {

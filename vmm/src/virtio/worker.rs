@@ -1,11 +1,12 @@
 //! The event loop of a thread that serves devices.
 
-use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::{io, mem};
 
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 
+use super::mmio::Pass;
 use super::moderation::Moderation;
 use super::{Device, Interrupt, Transport};
 use crate::error::{During, Error};
@@ -45,6 +46,7 @@ pub struct Worker {
     ending: Arc<Ending>,
     devices: Vec<Arc<Transport>>,
     moderation: Option<Moderation>,
+    is_replaced: bool,
 }
 
 impl Worker {
@@ -55,6 +57,7 @@ impl Worker {
             ending: ending.clone(),
             devices: Vec::new(),
             moderation: None,
+            is_replaced: false,
         };
         worker.watcher(NO_DEVICE).wake_on(ending.begun_event())?;
         Ok(worker)
@@ -64,6 +67,18 @@ impl Worker {
     pub fn moderated(self) -> Self {
         let moderation = Moderation::new();
         Self { moderation, ..self }
+    }
+
+    /// For a thread that serves the same devices once this one has been replaced.
+    pub fn spare(&self) -> Self {
+        Self {
+            epoll: self.epoll.clone(),
+            memory: self.memory.clone(),
+            ending: self.ending.clone(),
+            devices: self.devices.clone(),
+            moderation: None,
+            is_replaced: false,
+        }
     }
 
     fn watcher(&self, device: u32) -> Watcher {
@@ -87,15 +102,18 @@ impl Worker {
         Ok(transport)
     }
 
-    /// Serves the devices until the VM ends.
-    pub fn run(mut self) {
+    /// Serves the devices until the VM ends, or another thread takes this one's place.
+    pub fn run(&mut self) {
         while !self.ending.has_begun() {
             if let Err(reason) = self.turn(-1) {
                 self.ending.begin(reason);
             }
+            if mem::take(&mut self.is_replaced) {
+                return;
+            }
         }
         for device in &self.devices {
-            // The guest's last words may still be queued.
+            // The guest's last words may still be queued. The VM has its reason for ending already.
             let _ = device.process();
             device.close();
         }
@@ -121,7 +139,10 @@ impl Worker {
         let mut taken = 0;
         for (index, device) in self.devices.iter().enumerate() {
             if due & (1 << index) != 0 {
-                taken += device.process()?;
+                match device.process()? {
+                    Pass::Took(count) => taken += count,
+                    Pass::Replaced => self.is_replaced = true,
+                }
             }
         }
         if let Some(moderation) = &mut self.moderation {

@@ -6,7 +6,7 @@
 
 use std::cell::OnceCell;
 use std::mem::{self, MaybeUninit};
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::{io, ptr};
 
@@ -19,12 +19,16 @@ const NOWHERE: u64 = u64::MAX;
 
 thread_local! {
     static HEARD: OnceCell<Arc<Changes>> = const { OnceCell::new() };
+    // SAFETY: gettid has no preconditions.
+    static THREAD: libc::pid_t = unsafe { libc::gettid() };
 }
 
 pub struct Changes {
     memory: Memory,
     address: AtomicU64,
     listener: OnceLock<libc::pid_t>,
+    /// The thread that puts the file server's replies in the queue.
+    server: AtomicI32,
 }
 
 impl Changes {
@@ -40,6 +44,7 @@ impl Changes {
             memory: memory.clone(),
             address: AtomicU64::new(NOWHERE),
             listener: OnceLock::new(),
+            server: AtomicI32::new(0),
         }))
     }
 
@@ -51,6 +56,15 @@ impl Changes {
             libc::pthread_sigmask(libc::SIG_UNBLOCK, &signal(), ptr::null_mut());
             libc::gettid()
         });
+    }
+
+    /// For the file server, before it takes a request. Signals to an earlier thread go unheard, so a
+    /// new one counts as a change, after which the guest asks for each watch again.
+    pub(super) fn serve_here(&self) {
+        let thread = THREAD.with(|&thread| thread);
+        if self.server.swap(thread, Ordering::SeqCst) != thread {
+            self.count();
+        }
     }
 
     /// For the file server, before each reply. It keeps the signal blocked, since a host's FUSE
@@ -65,10 +79,9 @@ impl Changes {
         }
     }
 
-    /// The threads to signal, of which the caller is the file server.
+    /// The threads to signal.
     pub(super) fn audience(&self) -> Option<[libc::pid_t; 2]> {
-        // SAFETY: gettid has no preconditions.
-        Some([*self.listener.get()?, unsafe { libc::gettid() }])
+        Some([*self.listener.get()?, self.server.load(Ordering::SeqCst)])
     }
 
     /// False if no word of the guest's memory starts there.
@@ -107,5 +120,6 @@ fn signal() -> libc::sigset_t {
 }
 
 extern "C" fn hear(_: i32) {
+    // It fails only while the thread ends.
     let _ = HEARD.try_with(|heard| heard.get().map(|changes| changes.count()));
 }

@@ -39,10 +39,19 @@ impl Description {
 
 impl Drop for Description {
     fn drop(&mut self) {
-        let _ = self
-            .backend
-            .release(nobody(), self.inode, 0, self.inner, false, false, None);
+        close(&self.backend, self.inode, self.inner);
     }
+}
+
+/// Closes a handle, if it is open.
+pub fn close(backend: &PassthroughFs, inode: u64, inner: u64) {
+    // Closing a file can wait for its file system, and virtiofsd would do it with its table of
+    // handles locked. While a read is under way, the file is closed at the end of that.
+    let release = |_| {
+        let released = backend.release(nobody(), inode, 0, inner, false, false, None);
+        released.map_or(-1, |()| 0)
+    };
+    with_descriptor(backend, inode, inner, release).unwrap_or_default();
 }
 
 /// Makes a libc call on the descriptor of a handle. virtiofsd shows that only to

@@ -4,7 +4,7 @@
 
 use std::ffi::CStr;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::Duration;
 
 use virtiofsd::filesystem::*;
@@ -12,11 +12,12 @@ use virtiofsd::fuse::{Attr, SetattrIn};
 use virtiofsd::passthrough::PassthroughFs;
 use virtiofsd::soft_idmap::Id;
 
+use super::mounts::Mounts;
 use super::nodes::stale;
+use super::resolve::Pinned;
 use super::session::{Handle, OPEN_FLAGS, Session};
-use super::{Changes, Limits, component, errno};
+use super::{Changes, Limits, component, descriptor, errno};
 use crate::error::os_result;
-use crate::thread::lock;
 
 /// So that one request cannot hold a thread for long. Callers expect short copies.
 const MAX_COPY: u64 = 64 << 20;
@@ -24,33 +25,43 @@ const MAX_COPY: u64 = 64 << 20;
 #[derive(Clone)]
 pub struct Guard {
     backend: Arc<PassthroughFs>,
-    session: Arc<Mutex<Session>>,
+    pub session: Arc<Session>,
+    pub mounts: Arc<Mounts>,
     sets_groups: bool,
+    /// Its look-ups are those that go with a directory's listing.
+    is_for_listings: bool,
 }
 
 impl Guard {
-    pub fn new(backend: PassthroughFs, changes: Arc<Changes>, limits: Limits) -> Self {
+    pub fn new(
+        backend: PassthroughFs,
+        mounts: Mounts,
+        changes: Arc<Changes>,
+        limits: Limits,
+    ) -> Self {
         let backend = Arc::new(backend);
-        let session = Arc::new(Mutex::new(Session::new(backend.clone(), changes, limits)));
         Self {
+            session: Arc::new(Session::new(backend.clone(), changes, limits)),
             backend,
-            session,
+            mounts: mounts.into(),
             sets_groups: may_set_groups(),
+            is_for_listings: false,
         }
     }
 
-    pub fn session(&self) -> MutexGuard<'_, Session> {
-        let mut session = lock(&self.session);
-        session.nodes.trim();
-        session
+    pub fn for_listings(&self) -> Self {
+        Self {
+            is_for_listings: true,
+            ..self.clone()
+        }
     }
 
-    fn resolve(&self, node: u64) -> io::Result<u64> {
-        self.session().nodes.resolve(node)
+    fn resolve(&self, node: u64) -> io::Result<Pinned<'_>> {
+        self.session.resolve(node)
     }
 
     fn handle(&self, handle: u64) -> io::Result<Handle> {
-        self.session().handle(handle)
+        self.session.handle(handle)
     }
 
     /// The guest names the supplementary group by which its user may create a file.
@@ -71,9 +82,9 @@ impl Guard {
         find: impl FnOnce(u64) -> io::Result<Entry>,
     ) -> io::Result<Entry> {
         component(name)?;
-        let nodes = &mut self.session().nodes;
-        let entry = find(nodes.resolve(parent)?)?;
-        nodes.enter(parent, name, entry)
+        let directory = self.resolve(parent)?;
+        let entry = find(directory.inode)?;
+        self.session.tables().nodes.enter(parent, name, entry)
     }
 
     fn remove(
@@ -83,9 +94,8 @@ impl Guard {
         remove: impl FnOnce(u64) -> io::Result<()>,
     ) -> io::Result<()> {
         component(name)?;
-        let nodes = &mut self.session().nodes;
-        remove(nodes.resolve(parent)?)?;
-        nodes.unlink(parent, name);
+        remove(self.resolve(parent)?.inode)?;
+        self.session.tables().nodes.unlink(parent, name);
         Ok(())
     }
 }
@@ -114,31 +124,41 @@ impl FileSystem for Guard {
     type DirIter = <PassthroughFs as FileSystem>::DirIter;
 
     fn init(&self, capable: FsOptions) -> io::Result<FsOptions> {
-        self.session().begin(capable)
+        self.session.begin(capable)
     }
 
     fn destroy(&self) {
-        self.session().end();
+        self.session.end();
     }
 
     fn lookup(&self, ctx: Context, parent: u64, name: &CStr) -> io::Result<Entry> {
+        let path = || self.session.tables().nodes.path(parent);
+        if self.is_for_listings && self.mounts.is_mount_point(path, &name.to_string_lossy()) {
+            // A listing must not wait for a file system that it only names. This means no attributes.
+            return Ok(Entry {
+                inode: 0,
+                generation: 0,
+                attr: Attr::default(),
+                attr_timeout: Duration::ZERO,
+                entry_timeout: Duration::ZERO,
+            });
+        }
         let found = self.entry(parent, name, |parent| {
             self.backend.lookup(ctx, parent, name)
         });
         if found.is_err() {
-            self.session().end_retry(ctx);
+            self.session.tables().end_retry(ctx);
         }
         found
     }
 
     fn forget(&self, _: Context, node: u64, count: u64) {
-        self.session().nodes.forget(node, count);
+        self.session.tables().nodes.forget(node, count);
     }
 
     fn getattr(&self, ctx: Context, node: u64, _: Option<u64>) -> io::Result<(Attr, Duration)> {
-        let nodes = &mut self.session().nodes;
-        let reply = self.backend.getattr(ctx, nodes.resolve(node)?, None)?;
-        nodes.get(node)?.tell(&reply.0);
+        let reply = self.backend.getattr(ctx, self.resolve(node)?.inode, None)?;
+        self.session.tables().nodes.get(node)?.tell(&reply.0);
         Ok(reply)
     }
 
@@ -150,21 +170,19 @@ impl FileSystem for Guard {
         handle: Option<u64>,
         valid: SetattrValid,
     ) -> io::Result<(Attr, Duration)> {
-        let mut session = self.session();
+        let session = &self.session;
         let handle = handle.map(|handle| session.handle(handle)).transpose()?;
-        let inode = session.nodes.resolve(node)?;
+        let (file, handle) = (self.resolve(node)?, handle.map(|handle| handle.inner));
         if valid.contains(SetattrValid::SIZE | SetattrValid::KILL_SUIDGID) {
             session.drop_privileges(node)?;
         }
-        let reply =
-            self.backend
-                .setattr(ctx, inode, attr, handle.map(|handle| handle.inner), valid)?;
-        session.nodes.get(node)?.tell(&reply.0);
+        let reply = self.backend.setattr(ctx, file.inode, attr, handle, valid)?;
+        session.tables().nodes.get(node)?.tell(&reply.0);
         Ok(reply)
     }
 
     fn readlink(&self, ctx: Context, node: u64) -> io::Result<Vec<u8>> {
-        self.backend.readlink(ctx, self.resolve(node)?)
+        self.backend.readlink(ctx, self.resolve(node)?.inode)
     }
 
     fn symlink(
@@ -242,36 +260,27 @@ impl FileSystem for Guard {
         if flags & libc::RENAME_WHITEOUT != 0 {
             return Err(errno(libc::EINVAL));
         }
-        let nodes = &mut self.session().nodes;
-        self.backend.rename(
-            ctx,
-            nodes.resolve(from)?,
-            old,
-            nodes.resolve(to)?,
-            new,
-            flags,
-        )?;
+        let (source, target) = (self.resolve(from)?, self.resolve(to)?);
+        self.backend
+            .rename(ctx, source.inode, old, target.inode, new, flags)?;
+        let nodes = &mut self.session.tables().nodes;
         nodes.rename((from, old), (to, new), flags & libc::RENAME_EXCHANGE != 0);
         Ok(())
     }
 
     fn link(&self, ctx: Context, node: u64, parent: u64, name: &CStr) -> io::Result<Entry> {
-        component(name)?;
-        let nodes = &mut self.session().nodes;
-        if matches!(
-            nodes.get(node)?.mode & libc::S_IFMT,
-            libc::S_IFCHR | libc::S_IFBLK
-        ) {
+        let kind = self.session.tables().nodes.get(node)?.mode & libc::S_IFMT;
+        if matches!(kind, libc::S_IFCHR | libc::S_IFBLK) {
             return Err(errno(libc::EPERM));
         }
-        let entry = self
-            .backend
-            .link(ctx, nodes.resolve(node)?, nodes.resolve(parent)?, name)?;
-        nodes.enter(parent, name, entry)
+        let file = self.resolve(node)?;
+        self.entry(parent, name, |parent| {
+            self.backend.link(ctx, file.inode, parent, name)
+        })
     }
 
     fn open(&self, ctx: Context, node: u64, unprivileged: bool, flags: u32) -> Opened {
-        let mut session = self.session();
+        let session = &self.session;
         if unprivileged {
             session.drop_privileges(node)?;
         }
@@ -293,12 +302,12 @@ impl FileSystem for Guard {
         const EXCLUSIVE: u32 = libc::O_EXCL as u32;
         let more = self.usable(ctx, more);
         component(name)?;
-        let mut session = self.session();
+        let session = &self.session;
         session.check_room()?;
-        let (directory, allowed) = (session.nodes.resolve(parent)?, flags & OPEN_FLAGS);
+        let (directory, allowed) = (self.resolve(parent)?, flags & OPEN_FLAGS);
         let (entry, inner, _) = match self.backend.create(
             ctx,
-            directory,
+            directory.inode,
             name,
             mode,
             false,
@@ -310,20 +319,22 @@ impl FileSystem for Guard {
             Err(error)
                 if error.kind() == io::ErrorKind::AlreadyExists && flags & EXCLUSIVE == 0 =>
             {
-                session.expect_retry(ctx);
+                session.tables().expect_retry(ctx);
                 return Err(stale());
             }
             created => created?,
         };
         let inode = entry.inode;
-        let entry = session.nodes.enter(parent, name, entry).inspect_err(|_| {
-            let _ = inner.map(|inner| {
-                self.backend
-                    .release(ctx, inode, 0, inner, false, false, None)
-            });
-        })?;
-        let handle = session.adopt(entry.inode, inner, allowed)?;
-        Ok((entry, Some(handle), OpenOptions::empty()))
+        let mut tables = session.tables();
+        let entered = tables.nodes.enter(parent, name, entry).and_then(|entry| {
+            let handle = tables.adopt(entry.inode, inner, allowed)?;
+            Ok((entry, Some(handle), OpenOptions::empty()))
+        });
+        drop(tables);
+        if let (Err(_), Some(inner)) = (&entered, inner) {
+            descriptor::close(&self.backend, inode, inner);
+        }
+        entered
     }
 
     fn read<W: ZeroCopyWriter>(
@@ -359,14 +370,13 @@ impl FileSystem for Guard {
         flags: u32,
     ) -> io::Result<usize> {
         check_range(offset, size)?;
-        let mut session = self.session();
+        let session = &self.session;
         let Handle {
             node, inode, inner, ..
         } = session.for_writing(handle)?;
         if unprivileged {
             session.drop_privileges(node)?;
         }
-        drop(session);
         self.backend.write(
             ctx, inode, inner, source, size, offset, None, delayed, false, flags,
         )
@@ -391,7 +401,7 @@ impl FileSystem for Guard {
         offset: u64,
         length: u64,
     ) -> io::Result<()> {
-        let Handle { inode, inner, .. } = self.session().for_writing(handle)?;
+        let Handle { inode, inner, .. } = self.session.for_writing(handle)?;
         self.backend
             .fallocate(ctx, inode, inner, mode, offset, length)
     }
@@ -406,11 +416,11 @@ impl FileSystem for Guard {
         _: bool,
         _: Option<u64>,
     ) -> io::Result<()> {
-        self.session().release(handle)
+        self.session.release(handle)
     }
 
     fn statfs(&self, ctx: Context, node: u64) -> io::Result<libc::statvfs64> {
-        self.backend.statfs(ctx, self.resolve(node)?)
+        self.backend.statfs(ctx, self.resolve(node)?.inode)
     }
 
     fn setxattr(
@@ -423,7 +433,7 @@ impl FileSystem for Guard {
         more: SetxattrFlags,
     ) -> io::Result<()> {
         self.backend
-            .setxattr(ctx, self.resolve(node)?, name, value, flags, more)
+            .setxattr(ctx, self.resolve(node)?.inode, name, value, flags, more)
     }
 
     fn getxattr(
@@ -433,19 +443,21 @@ impl FileSystem for Guard {
         name: &CStr,
         size: u32,
     ) -> io::Result<GetxattrReply> {
-        self.backend.getxattr(ctx, self.resolve(node)?, name, size)
+        self.backend
+            .getxattr(ctx, self.resolve(node)?.inode, name, size)
     }
 
     fn listxattr(&self, ctx: Context, node: u64, size: u32) -> io::Result<ListxattrReply> {
-        self.backend.listxattr(ctx, self.resolve(node)?, size)
+        self.backend.listxattr(ctx, self.resolve(node)?.inode, size)
     }
 
     fn removexattr(&self, ctx: Context, node: u64, name: &CStr) -> io::Result<()> {
-        self.backend.removexattr(ctx, self.resolve(node)?, name)
+        self.backend
+            .removexattr(ctx, self.resolve(node)?.inode, name)
     }
 
     fn opendir(&self, _: Context, node: u64, _: u32) -> Opened {
-        let handle = self.session().open(node, libc::O_DIRECTORY as u32)?;
+        let handle = self.session.open(node, libc::O_DIRECTORY as u32)?;
         Ok((Some(handle), OpenOptions::empty()))
     }
 
@@ -466,7 +478,7 @@ impl FileSystem for Guard {
     }
 
     fn releasedir(&self, _: Context, _: u64, _: u32, handle: u64) -> io::Result<()> {
-        self.session().release(handle)
+        self.session.release(handle)
     }
 
     fn lseek(
@@ -494,7 +506,7 @@ impl FileSystem for Guard {
         flags: u64,
     ) -> io::Result<usize> {
         let source = self.handle(source)?;
-        let sink = self.session().for_writing(sink)?;
+        let sink = self.session.for_writing(sink)?;
         let length = length.min(MAX_COPY);
         self.backend.copyfilerange(
             ctx,
@@ -510,7 +522,6 @@ impl FileSystem for Guard {
     }
 
     fn syncfs(&self, ctx: Context, node: u64) -> io::Result<()> {
-        let inode = self.resolve(node)?;
-        self.backend.syncfs(ctx, inode)
+        self.backend.syncfs(ctx, self.resolve(node)?.inode)
     }
 }

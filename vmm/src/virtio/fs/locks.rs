@@ -15,11 +15,14 @@ use virtiofsd::passthrough::PassthroughFs;
 
 use super::descriptor::{Description, with_descriptor};
 use super::errno;
+use super::quota::{Claim, Quota};
 use super::session::Handle;
 
 /// The host's kernel charges the memory of a lock to no cgroup.
 pub const MAX_RANGES: usize = 8192;
 const MAX_OWNERS: usize = 1024;
+/// Owners that hold nothing keep their descriptor, for their next lock.
+const MAX_IDLE_OWNERS: usize = 256;
 const END: u64 = i64::MAX as u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -61,13 +64,34 @@ impl From<LkIn> for Request {
     }
 }
 
+/// The limits on the locks of all files together.
+#[derive(Clone)]
+pub struct Quotas {
+    ranges: Quota,
+    flocks: Quota,
+    owners: Quota,
+    idle_owners: Quota,
+}
+
+impl Default for Quotas {
+    fn default() -> Self {
+        Self {
+            ranges: Quota::new(MAX_RANGES),
+            flocks: Quota::new(MAX_RANGES),
+            owners: Quota::new(MAX_OWNERS),
+            idle_owners: Quota::new(MAX_IDLE_OWNERS),
+        }
+    }
+}
+
+/// Those on one file.
 pub struct Locks {
     backend: Arc<PassthroughFs>,
-    /// By node and the guest's number for the owner.
-    owners: BTreeMap<(u64, u64), Owner>,
-    ranges: usize,
+    quotas: Quotas,
+    /// By the guest's number for the owner.
+    owners: BTreeMap<u64, Owner>,
     /// By handle.
-    flocks: BTreeMap<u64, Range>,
+    flocks: BTreeMap<u64, (Range, Claim)>,
 }
 
 struct Owner {
@@ -76,16 +100,33 @@ struct Owner {
     /// on it, so the owner ends with this handle.
     handle: u64,
     held: Vec<Range>,
+    ranges: Claim,
+    busy: Claim,
+    idle: Claim,
+}
+
+impl Owner {
+    /// Says whether it may stay.
+    fn settle_claims(&mut self) -> bool {
+        let is_idle = self.held.is_empty();
+        self.ranges.resize(self.held.len())
+            && self.busy.resize((!is_idle).into())
+            && self.idle.resize(is_idle.into())
+    }
 }
 
 impl Locks {
-    pub fn new(backend: Arc<PassthroughFs>) -> Self {
+    pub fn new(backend: Arc<PassthroughFs>, quotas: Quotas) -> Self {
         Self {
             backend,
+            quotas,
             owners: BTreeMap::new(),
-            ranges: 0,
             flocks: BTreeMap::new(),
         }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.owners.is_empty() && self.flocks.is_empty()
     }
 
     /// Takes, changes or drops a lock, or fails with EAGAIN.
@@ -98,35 +139,32 @@ impl Locks {
             range,
         }: Request,
     ) -> io::Result<()> {
-        let Some(owner) = owner else {
+        let Some(key) = owner else {
             return self.flock(file, handle, range);
         };
         let mut lock = range.to_flock()?;
-        let key = (file.node, owner);
         let old = self.owners.get(&key).map_or(&[][..], |owner| &owner.held);
         if old.is_empty() && range.kind == libc::F_UNLCK {
             return Ok(());
         }
         let held = range.laid_over(old);
-        let ranges = self.ranges - old.len() + held.len();
-        if ranges > MAX_RANGES {
-            return Err(errno(libc::ENOLCK));
-        }
         let owner = self.owner(key, file, handle, range.kind)?;
-        owner.file.call(control(libc::F_OFD_SETLK, &mut lock))?;
-        (owner.held, owner.handle) = (held, handle);
-        self.ranges = ranges;
-        Ok(())
+        let most = held.len().max(owner.held.len());
+        let result = match owner.ranges.resize(most) && owner.busy.resize(1) {
+            true => owner.file.call(control(libc::F_OFD_SETLK, &mut lock)),
+            false => Err(errno(libc::ENOLCK)),
+        };
+        if result.is_ok() {
+            (owner.held, owner.handle) = (held, handle);
+        }
+        if !owner.settle_claims() {
+            self.owners.remove(&key);
+        }
+        result
     }
 
     /// An owner whose descriptor is open for this kind of lock.
-    fn owner(
-        &mut self,
-        key: (u64, u64),
-        file: Handle,
-        handle: u64,
-        kind: i32,
-    ) -> io::Result<&mut Owner> {
+    fn owner(&mut self, key: u64, file: Handle, handle: u64, kind: i32) -> io::Result<&mut Owner> {
         let unfit = match kind {
             libc::F_RDLCK => libc::O_WRONLY,
             libc::F_WRLCK => libc::O_RDONLY,
@@ -140,34 +178,32 @@ impl Locks {
             .get(&key)
             .is_none_or(|owner| owner.file.access == unfit)
         {
-            if self.owners.len() >= MAX_OWNERS {
-                self.owners.retain(|_, owner| !owner.held.is_empty());
-            }
-            if self.owners.len() >= MAX_OWNERS && !self.owners.contains_key(&key) {
-                return Err(errno(libc::ENOLCK));
-            }
             // Not for writing unless the guest has it so: that would copy it up in an overlay.
             let open = |access| Description::open(&self.backend, file.inode, access);
             let new = match file.access() {
                 libc::O_RDONLY => open(libc::O_RDONLY),
                 access => open(libc::O_RDWR).or_else(|_| open(access)),
             }?;
-            // An owner that could only read has only read locks, which both can hold.
-            let held = self
-                .owners
-                .get(&key)
-                .map_or(Vec::new(), |owner| owner.held.clone());
-            for range in &held {
-                new.call(control(libc::F_OFD_SETLK, &mut range.to_flock()?))?;
+            match self.owners.get_mut(&key) {
+                Some(owner) => {
+                    // An owner that could only read has only read locks, which both can hold.
+                    for range in &owner.held {
+                        new.call(control(libc::F_OFD_SETLK, &mut range.to_flock()?))?;
+                    }
+                    (owner.file, owner.handle) = (new, handle);
+                }
+                None => {
+                    let owner = Owner {
+                        file: new,
+                        handle,
+                        held: Vec::new(),
+                        ranges: self.quotas.ranges.empty_claim(),
+                        busy: self.quotas.owners.empty_claim(),
+                        idle: self.quotas.idle_owners.empty_claim(),
+                    };
+                    self.owners.insert(key, owner);
+                }
             }
-            self.owners.insert(
-                key,
-                Owner {
-                    file: new,
-                    handle,
-                    held,
-                },
-            );
         }
         self.owners.get_mut(&key).ok_or_else(|| errno(libc::ENOLCK))
     }
@@ -180,14 +216,15 @@ impl Locks {
             _ => return Err(errno(libc::EINVAL)),
         };
         self.flocks.remove(&handle);
-        if range.kind != libc::F_UNLCK && self.flocks.len() >= MAX_RANGES {
+        let mut claim = self.quotas.flocks.empty_claim();
+        if range.kind != libc::F_UNLCK && !claim.resize(1) {
             return Err(errno(libc::ENOLCK));
         }
         // SAFETY: flock takes no pointer.
         let flock = |fd| unsafe { libc::flock(fd, operation | libc::LOCK_NB) };
         with_descriptor(&self.backend, file.inode, file.inner, flock)?;
         if range.kind != libc::F_UNLCK {
-            self.flocks.insert(handle, range);
+            self.flocks.insert(handle, (range, claim));
         }
         Ok(())
     }
@@ -195,9 +232,7 @@ impl Locks {
     /// A record lock that is in the way, or one of the kind F_UNLCK.
     pub fn test(&self, file: Handle, request: Request) -> io::Result<FileLock> {
         let mut lock = request.range.to_flock()?;
-        let owner = request
-            .owner
-            .and_then(|owner| self.owners.get(&(file.node, owner)));
+        let owner = request.owner.and_then(|owner| self.owners.get(&owner));
         let inner = owner.map_or(file.inner, |owner| owner.file.inner);
         let test = control(libc::F_OFD_GETLK, &mut lock);
         with_descriptor(&self.backend, file.inode, inner, test)?;
@@ -214,25 +249,19 @@ impl Locks {
         })
     }
 
-    pub fn release(&mut self, node: u64, handle: u64) {
+    pub fn release(&mut self, handle: u64) {
         self.flocks.remove(&handle);
-        let of_node = (node, 0)..=(node, u64::MAX);
-        for (_, owner) in self
-            .owners
-            .extract_if(of_node, |_, owner| owner.handle == handle)
-        {
-            self.ranges -= owner.held.len();
-        }
+        self.owners.retain(|_, owner| owner.handle != handle);
     }
 
     /// The requests that would take every lock again.
     pub fn save(&self) -> Vec<Request> {
-        let flocks = self.flocks.iter().map(|(&handle, &range)| Request {
+        let flocks = self.flocks.iter().map(|(&handle, &(range, _))| Request {
             handle,
             owner: None,
             range,
         });
-        let records = self.owners.iter().flat_map(|(&(_, id), owner)| {
+        let records = self.owners.iter().flat_map(|(&id, owner)| {
             let (handle, held) = (owner.handle, &owner.held);
             held.iter().map(move |&range| Request {
                 handle,

@@ -4,8 +4,12 @@ mod changes;
 mod descriptor;
 mod freshness;
 mod guard;
+mod jobs;
 mod locks;
+mod mounts;
 mod nodes;
+mod quota;
+mod resolve;
 mod service;
 mod session;
 #[cfg(test)]
@@ -13,28 +17,31 @@ mod tests;
 mod watches;
 
 use std::ffi::CStr;
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, Mutex};
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
 use std::time::Duration;
-use std::{io, mem};
 
-use virtio_queue::DescriptorChain;
 use virtiofsd::filesystem::{Context, FsOptions};
-use virtiofsd::fuse::{InHeader, Opcode};
+use virtiofsd::fuse::InHeader;
 use virtiofsd::passthrough::{self, NegotiationMode, PassthroughFs};
 use vm_memory::ByteValued;
-use vmm_sys_util::eventfd::EventFd;
+use vmm_sys_util::epoll::EventSet;
 
 pub use self::changes::Changes;
 use self::guard::Guard;
+pub use self::jobs::THREADS as FILE_THREADS;
+use self::jobs::{Job, JobQueue};
+use self::mounts::Mounts;
 use self::service::Service;
 use self::session::FsState;
-use super::{Device, Fault, INDIRECT_DESCRIPTORS, Model, QUEUE_SIZE, Queues, Watcher};
+use super::{
+    BlockingWork, Device, Fault, INDIRECT_DESCRIPTORS, Model, QUEUE_SIZE, Queues, Watcher,
+};
 use crate::config::Share;
 use crate::error::{During, Error, os_result};
 use crate::memory::{self, Memory};
 use crate::state::{Saved, StateError};
-use crate::thread::{event, lock};
 
 /// One for requests that get no reply, and one for the rest.
 const QUEUES: usize = 2;
@@ -43,19 +50,11 @@ const TAG_LEN: usize = 36;
 /// name is missing.
 const TRUST: Duration = Duration::from_secs(1);
 
-/// Threads for the requests that wait for the disk, so that others need not.
-const HELPERS: usize = 3;
-const SLOW: [Opcode; 5] = [
-    Opcode::Fsync,
-    Opcode::Fsyncdir,
-    Opcode::Syncfs,
-    Opcode::Fallocate,
-    Opcode::CopyFileRange,
-];
-const MAX_DELEGATED: usize = 64;
+/// The tag of the mount table's events.
+const MOUNTS_CHANGED: u32 = 0;
 
 #[derive(Clone, Copy)]
-struct Limits {
+pub struct Limits {
     nodes: usize,
     handles: usize,
     /// For nodes that are not open.
@@ -88,35 +87,30 @@ pub struct Fs {
     tag: [u8; TAG_LEN],
     service: Arc<Service>,
     pub changes: Arc<Changes>,
-    jobs: Sender<Job>,
-    desk: Arc<Desk>,
-    delegated: usize,
-    /// Counts resets, so that a late answer does not land in a new queue.
-    generation: u64,
-}
-
-struct Job {
-    generation: u64,
-    queue: usize,
-    chain: DescriptorChain<Memory>,
-}
-
-/// Where the helpers take jobs and leave results.
-struct Desk {
-    jobs: Mutex<Receiver<Job>>,
-    done: Mutex<Vec<(Job, Result<usize, Fault>)>>,
-    bell: EventFd,
+    pub jobs: Arc<JobQueue>,
+    /// What the last pass has left for the leader.
+    next: Option<Job>,
 }
 
 impl Fs {
-    pub fn new(share: Share, memory: &Memory, watcher: &Watcher) -> Result<Self, Error> {
+    pub fn new(
+        share: Share,
+        mountinfo: Option<File>,
+        memory: &Memory,
+        watcher: &Watcher,
+    ) -> Result<Self, Error> {
         let limits =
             Limits::for_this_process(memory::size(memory)).during("read the descriptor limit")?;
-        Self::with_limits(share, limits, memory, watcher)
+        if let Some(file) = &mountinfo {
+            let watched = watcher.watch(file, MOUNTS_CHANGED, EventSet::PRIORITY);
+            watched.during("watch the mount table")?;
+        }
+        Self::with_limits(share, mountinfo, limits, memory, watcher)
     }
 
     fn with_limits(
         share: Share,
+        mountinfo: Option<File>,
         limits: Limits,
         memory: &Memory,
         watcher: &Watcher,
@@ -147,49 +141,49 @@ impl Fs {
             ..Default::default()
         });
         let changes = Changes::new(memory).during("handle SIGIO")?;
-        let guard = Guard::new(backend.during("open the share")?, changes.clone(), limits);
-        let (jobs, receiver) = channel();
-        let bell = event().and_then(|bell| watcher.wake_on(&bell).map(|()| bell));
+        let backend = backend.during("open the share")?;
+        let mounts = Mounts::new(share.root, mountinfo);
+        let guard = Guard::new(backend, mounts, changes.clone(), limits);
+        let service =
+            Service::new(guard, memory).during("give the file server the guest's memory")?;
+        let jobs = JobQueue::new(service.clone());
+        let jobs = jobs.and_then(|jobs| watcher.wake_on(&jobs.bell).map(|()| jobs));
         Ok(Self {
             tag,
-            service: Service::new(guard, memory)
-                .during("give the file server the guest's memory")?,
+            service,
             changes,
-            jobs,
-            desk: Arc::new(Desk {
-                jobs: Mutex::new(receiver),
-                done: Mutex::default(),
-                bell: bell.during("create the file server's events")?,
-            }),
-            delegated: 0,
-            generation: 0,
+            jobs: jobs.during("create the file server's events")?,
+            next: None,
         })
     }
 
-    /// Each must be given a thread. They return once the device is closed.
-    pub fn helpers(&self) -> [impl FnOnce() + Send + use<>; HELPERS] {
-        std::array::from_fn(|_| {
-            let (service, desk) = (self.service.clone(), self.desk.clone());
-            move || {
-                let next = || lock(&desk.jobs).recv();
-                while let Ok(job) = next() {
-                    let result = service.answer(job.chain.clone());
-                    lock(&desk.done).push((job, result));
-                    let _ = desk.bell.write(1);
+    /// Taking no more than one leaves the guest's kicks off while it is answered.
+    fn next_job(&self, queues: &mut Queues) -> Result<Option<Job>, Fault> {
+        if let Some(job) = self.jobs.take_released() {
+            return Ok(Some(job));
+        }
+        for queue in 0..QUEUES {
+            while let Some(chain) = queues.pop_descriptors(queue)? {
+                let mut header = InHeader::default();
+                let mut request = queues.check(queue, chain.head_index())?.readable;
+                request.read(header.as_mut_slice());
+                let job = Job {
+                    queue,
+                    opcode: header.opcode,
+                    chain,
+                };
+                if let Some(job) = self.jobs.admit(job)? {
+                    return Ok(Some(job));
                 }
             }
-        })
+        }
+        Ok(None)
     }
+}
 
-    fn delegate(&mut self, queue: usize, chain: &DescriptorChain<Memory>) -> bool {
-        let job = Job {
-            generation: self.generation,
-            queue,
-            chain: chain.clone(),
-        };
-        let taken = self.delegated < MAX_DELEGATED && self.jobs.send(job).is_ok();
-        self.delegated += usize::from(taken);
-        taken
+impl Drop for Fs {
+    fn drop(&mut self) {
+        self.jobs.close();
     }
 }
 
@@ -209,56 +203,48 @@ impl Device for Fs {
     }
 
     fn reset(&mut self) {
-        self.generation += 1;
-        self.service.guard.session().end();
+        self.jobs.reset();
+        self.service.guard.session.end();
     }
 
     fn close(&mut self) {
+        self.jobs.close();
         self.reset();
-        self.jobs = channel().0;
+    }
+
+    fn ready(&mut self, _: u32, _: EventSet) {
+        self.service.guard.mounts.expire();
     }
 
     fn process(&mut self, queues: &mut Queues) -> Result<(), Fault> {
-        let done = mem::take(&mut *lock(&self.desk.done));
-        self.delegated -= done.len();
-        for (job, result) in done
-            .into_iter()
-            .filter(|(job, _)| job.generation == self.generation)
-        {
+        self.changes.serve_here();
+        for (job, result) in self.jobs.take_finished() {
             self.changes.catch_up();
-            queues.push(job.queue, job.chain.head_index(), result?)?;
+            queues.push_late(job.queue, job.chain.head_index(), result?)?;
         }
-        for queue in 0..QUEUES {
-            while let Some(descriptors) = queues.pop_descriptors(queue)? {
-                let mut chain = queues.check(queue, descriptors.head_index())?;
-                let mut header = InHeader::default();
-                chain.readable.read(header.as_mut_slice());
-                let is_slow = SLOW.iter().any(|&opcode| opcode as u32 == header.opcode);
-                if !(is_slow && self.delegate(queue, &descriptors)) {
-                    let len = self.service.answer(descriptors)?;
-                    self.changes.catch_up();
-                    queues.push(queue, chain.head, len)?;
-                    queues.announce()?;
-                }
-            }
-        }
+        queues.announce()?;
+        self.next = self.next_job(queues)?;
         Ok(())
     }
 
+    fn take_blocking_work(&mut self) -> Option<BlockingWork> {
+        Some(Box::new(self.jobs.lead(self.next.take()?)))
+    }
+
     fn is_busy(&self) -> bool {
-        self.delegated > 0
+        self.jobs.is_busy()
     }
 
     fn let_go(&mut self) {
-        self.service.guard.session().let_go_of_locks();
+        self.service.guard.session.let_go_of_locks();
     }
 
     fn take_up(&mut self) -> Result<(), StateError> {
-        self.service.guard.session().take_locks()
+        self.service.guard.session.take_locks()
     }
 
     fn save(&self) -> Result<Saved, StateError> {
-        Saved::of(&self.service.guard.session().save()?)
+        Saved::of(&self.service.guard.session.save()?)
     }
 
     fn restore(&mut self, saved: &Saved) -> Result<(), StateError> {
@@ -270,7 +256,7 @@ impl Device for Fs {
         self.service
             .mount(FsOptions::from_bits_truncate(capable))
             .map_err(|_| StateError::Unavailable("the share cannot be opened".into()))?;
-        self.service.guard.session().restore(state)
+        self.service.guard.session.restore(state)
     }
 }
 

@@ -49,6 +49,9 @@ pub struct Node {
     /// Restored, and not yet seen here. The files may be a copy, with other inode numbers.
     #[serde(skip)]
     unseen: bool,
+    /// The directory that it was last seen in, which tells the file system of a deleted file.
+    #[serde(skip)]
+    last_parent: u64,
     #[serde(skip)]
     children: u32,
     #[serde(skip)]
@@ -115,59 +118,36 @@ impl Nodes {
         self.nodes.get_mut(&id).map(Box::as_mut).ok_or_else(stale)
     }
 
-    /// virtiofsd's number for a node. It holds until the next [`trim`](Self::trim).
-    pub fn resolve(&mut self, id: u64) -> io::Result<u64> {
-        let (mut path, mut at) = (Vec::new(), id);
+    /// The nearest live node at or above this one, and the nodes below that, deepest first.
+    pub fn way_to(&mut self, id: u64) -> io::Result<(u64, Vec<u64>)> {
+        let (mut below, mut at) = (Vec::new(), id);
         while self.get(at)?.inner == 0 {
-            path.push(at);
-            at = self
-                .get(at)?
-                .place
-                .as_ref()
-                .filter(|_| path.len() < MAX_DEPTH)
-                .ok_or_else(stale)?
-                .0;
+            below.push(at);
+            let parent = self.get(at)?.parent().filter(|_| below.len() < MAX_DEPTH);
+            at = parent.ok_or_else(stale)?;
         }
-        self.touch(at);
-        let anchor = at;
-        while let Some(child) = path.pop() {
-            let revived = self.revive(at, child);
-            // However deep the path, it costs two descriptors.
-            if at != anchor && !path.is_empty() {
-                self.evict(at);
-            }
-            revived?;
-            at = child;
-        }
-        Ok(self.get(id)?.inner)
+        Ok((at, below))
     }
 
-    fn revive(&mut self, parent: u64, id: u64) -> io::Result<()> {
-        let directory = self.get(parent)?.inner;
-        let (_, name) = self
-            .nodes
-            .get(&id)
-            .and_then(|node| node.place.as_ref())
-            .ok_or_else(stale)?;
-        let entry = self
-            .backend
-            .lookup(nobody(), directory, name)
-            .map_err(|error| {
-                if error.kind() == io::ErrorKind::NotFound {
-                    stale()
-                } else {
-                    error
-                }
-            })?;
-        // It may be live under the number of another of its hard links. The guest
-        // then looks the name up again, and gets that one.
-        if !self.get(id)?.is(&entry.attr) || self.live.contains_key(&entry.inode) {
-            self.backend.forget(nobody(), entry.inode, 1);
-            return Err(stale());
+    pub fn place_of(&self, id: u64) -> Option<(u64, CString)> {
+        self.nodes.get(&id)?.place.clone()
+    }
+
+    /// Makes a node live, from the backend's entry for its name.
+    pub fn revive(&mut self, id: u64, entry: &Entry) -> io::Result<()> {
+        let holder = self.live.get(&entry.inode).copied();
+        match self.get(id) {
+            Ok(node) if holder.is_none() && node.inner == 0 && node.is(&entry.attr) => {
+                (node.host_inode, node.unseen) = (entry.attr.ino, false);
+                self.make_live(id, entry.inode)
+            }
+            // Another thread may have been first. Or the file is live under the number of another of
+            // its hard links; the guest then looks the name up again, and gets that one.
+            _ => {
+                self.backend.forget(nobody(), entry.inode, 1);
+                (holder == Some(id)).then_some(()).ok_or_else(stale)
+            }
         }
-        let node = self.get(id)?;
-        (node.host_inode, node.unseen) = (entry.attr.ino, false);
-        self.make_live(id, entry.inode)
     }
 
     fn make_live(&mut self, id: u64, inner: u64) -> io::Result<()> {
@@ -256,10 +236,10 @@ impl Nodes {
         };
         directory.children += 1;
         self.unlink(parent, name);
-        let old = self
-            .get(id)
-            .ok()
-            .and_then(|node| node.place.replace((parent, name.into())));
+        let old = self.get(id).ok().and_then(|node| {
+            node.last_parent = parent;
+            node.place.replace((parent, name.into()))
+        });
         self.named.insert((parent, self.hasher.hash_one(name)), id);
         if let Some(old_parent) = self.vacate(old) {
             self.collect(old_parent);
@@ -282,8 +262,8 @@ impl Nodes {
 
     /// Notes that a name has gone.
     pub fn unlink(&mut self, parent: u64, name: &CStr) {
-        if let Some(parent) = self.named(parent, name).and_then(|id| self.unplace(id)) {
-            self.collect(parent);
+        if let Some(id) = self.named(parent, name) {
+            self.lose_name(id);
         }
     }
 
@@ -298,37 +278,25 @@ impl Nodes {
         }
     }
 
-    /// The attributes of a live node, or `None` if its name on the host has just
-    /// been found to lead elsewhere.
-    pub fn verify(&mut self, id: u64) -> io::Result<Option<Attr>> {
-        let node = self.get(id)?;
-        let (inner, place) = (node.inner, node.place.clone());
-        let Some((Ok(directory), name)) = place.map(|(parent, name)| (self.resolve(parent), name))
-        else {
-            return Ok(Some(self.backend.getattr(nobody(), inner, None)?.0));
-        };
-        if let Ok(entry) = self.backend.lookup(nobody(), directory, &name) {
-            self.backend.forget(nobody(), entry.inode, 1);
-            if entry.inode == inner {
-                return Ok(Some(entry.attr));
-            }
-        }
+    pub fn lose_name(&mut self, id: u64) {
         if let Some(parent) = self.unplace(id) {
             self.collect(parent);
         }
-        Ok(None)
     }
 
-    /// Keeps a live node so until [`unpin`](Self::unpin).
-    pub fn pin(&mut self, id: u64) {
-        if let Ok(node) = self.get(id) {
-            node.opens += 1;
-            self.touch(id);
-        }
+    /// Keeps a live node so until [`unpin`](Self::unpin). Returns virtiofsd's number for it.
+    pub fn pin(&mut self, id: u64) -> io::Result<u64> {
+        let node = self.get(id).ok().filter(|node| node.inner != 0);
+        let node = node.ok_or_else(stale)?;
+        // The root is the one node that outlasts `clear`, and a request may too.
+        node.opens += u32::from(id != ROOT_ID);
+        let inner = node.inner;
+        self.touch(id);
+        Ok(inner)
     }
 
     pub fn unpin(&mut self, id: u64) {
-        if let Ok(node) = self.get(id) {
+        if let Some(node) = self.nodes.get_mut(&id).filter(|_| id != ROOT_ID) {
             node.opens -= 1;
             self.touch(id);
             self.collect(id);
@@ -365,6 +333,12 @@ impl Nodes {
         }
         names.reverse();
         Some(names.join("/"))
+    }
+
+    /// The node's path or, if it has been deleted, that of the directory which it was in.
+    pub fn whereabouts(&self, id: u64) -> Option<String> {
+        self.path(id)
+            .or_else(|| self.path(self.nodes.get(&id)?.last_parent))
     }
 
     /// The last number given out, and every node but the root.

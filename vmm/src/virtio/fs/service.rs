@@ -1,6 +1,7 @@
 //! Answers one FUSE request, on whichever thread it is given to.
 
 use std::io::{self, Read, Write};
+use std::path::Path;
 use std::sync::Arc;
 
 use vhost_user_backend::bitmap::BitmapMmapRegion;
@@ -20,6 +21,7 @@ use vm_memory::{
 };
 
 use super::guard::Guard;
+use super::mounts::FileSystemId;
 use super::{errno, nobody};
 use crate::memory::Memory;
 use crate::virtio::Fault;
@@ -36,6 +38,7 @@ pub const WATCHED: u32 = 1 << 31;
 pub struct Service {
     pub guard: Guard,
     server: Server<Guard>,
+    for_listings: Server<Guard>,
     /// The guest's memory, as the type that virtiofsd takes.
     view: GuestMemoryMmap<BitmapMmapRegion>,
     /// Keeps `view` mapped.
@@ -55,6 +58,7 @@ impl Service {
         let regions = memory.iter().map(alias).collect::<Result<_, _>>()?;
         Ok(Arc::new(Self {
             server: Server::new(guard.clone()),
+            for_listings: Server::new(guard.for_listings()),
             guard,
             view: GuestMemoryMmap::from_regions(regions).map_err(io::Error::other)?,
             _memory: memory.clone(),
@@ -77,13 +81,16 @@ impl Service {
                 self.lock(opcode, body)
             }
             _ if matches!(header.opcode, OPEN_TO_KEEP | OPEN_AGAIN) => self.open(header, body),
-            _ => match self
-                .server
-                .handle_message::<()>(request, reply.clone(), None)
-            {
-                Ok(len) => return Ok(len),
-                Err(_) => Err(errno(libc::EINVAL)),
-            },
+            opcode => {
+                let server = match opcode {
+                    Ok(Opcode::Readdirplus) => &self.for_listings,
+                    _ => &self.server,
+                };
+                match server.handle_message::<()>(request, reply.clone(), None) {
+                    Ok(len) => return Ok(len),
+                    Err(_) => Err(errno(libc::EINVAL)),
+                }
+            }
         };
         let (error, body) = match outcome {
             Ok(body) => (0, body),
@@ -94,10 +101,30 @@ impl Service {
         reply.write(&message).map_err(|_| Fault::Short)
     }
 
+    /// The file system that a request would wait for, if any.
+    pub fn file_system_of(&self, chain: &DescriptorChain<Memory>) -> Option<FileSystemId> {
+        let mut request = Reader::new(&self.view, chain.clone()).ok()?;
+        let header: InHeader = request.read_obj().ok()?;
+        let mut name = Vec::new();
+        match Opcode::try_from(header.opcode) {
+            Ok(Opcode::Forget | Opcode::BatchForget | Opcode::Interrupt) => return None,
+            Ok(Opcode::Lookup) => {
+                let mut bounded = request.take(libc::NAME_MAX as u64 + 1);
+                bounded.read_to_end(&mut name).ok()?;
+                name.pop();
+            }
+            _ => {}
+        }
+        let directory = self.guard.session.tables().nodes.whereabouts(header.nodeid);
+        let path = directory.map(|path| Path::new(&path).join(&*String::from_utf8_lossy(&name)));
+        let file_system = path.map(|path| self.guard.mounts.file_system_of(&path));
+        Some(file_system.unwrap_or_default())
+    }
+
     /// virtiofsd has no locks.
     fn lock(&self, opcode: Opcode, mut body: Reader) -> io::Result<Vec<u8>> {
         let request = body.read_obj::<LkIn>()?.into();
-        let mut session = self.guard.session();
+        let session = &self.guard.session;
         match opcode {
             Opcode::Getlk => Ok(session.test_lock(request)?.as_slice().into()),
             _ => session.set_lock(request).map(|()| Vec::new()),
@@ -107,7 +134,7 @@ impl Service {
     fn open(&self, header: InHeader, mut body: Reader) -> io::Result<Vec<u8>> {
         const READ: u32 = libc::O_RDONLY as u32;
         let number = body.read_obj::<u64>()?;
-        let mut session = self.guard.session();
+        let session = &self.guard.session;
         let mut reply = OpenOut::default();
         if header.opcode == OPEN_AGAIN {
             let node = session.handle(number)?.node;

@@ -1,34 +1,43 @@
 //! What one mount of the share holds: nodes, and open files.
+//!
+//! A call to the host may never return, so none is made with the tables locked.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::{io, mem};
 
 use serde::{Deserialize, Serialize};
 use virtiofsd::filesystem::{Context, FileSystem, FsOptions, OpenOptions, SetattrValid};
 use virtiofsd::fuse::{FileLock, SetattrIn};
 use virtiofsd::passthrough::PassthroughFs;
 
-use super::locks::{Locks, Request};
+use super::locks::{Locks, Quotas, Request};
 use super::nodes::{Node, Nodes, stale};
 use super::watches::Watches;
-use super::{Changes, Limits, errno, nobody};
+use super::{Changes, Limits, descriptor, errno, nobody};
 use crate::state::{State, StateError};
+use crate::thread::lock;
 
 /// Others, such as O_PATH and O_TMPFILE, would change what an open does on the host.
 pub const OPEN_FLAGS: u32 = (libc::O_ACCMODE | libc::O_TRUNC | libc::O_SYNC) as u32;
 const MAX_RETRYING: usize = 1024;
 
 pub struct Session {
-    backend: Arc<PassthroughFs>,
-    pub nodes: Nodes,
-    locks: Locks,
+    pub backend: Arc<PassthroughFs>,
+    tables: Mutex<Tables>,
     watches: Watches,
+    lock_quotas: Quotas,
+    max_handles: usize,
+}
+
+pub struct Tables {
+    pub nodes: Nodes,
+    /// By node.
+    locks: BTreeMap<u64, Arc<Mutex<Locks>>>,
     /// Locks that the guest believes it has, and that have yet to be taken on the host.
     owed: Vec<Request>,
     handles: BTreeMap<u64, Handle>,
     next_handle: u64,
-    max_handles: usize,
     /// What the guest's kernel can do, once it has mounted the share.
     capable: Option<FsOptions>,
     /// Guest threads whose open was sent back for a fresh look-up. Linux tries
@@ -66,140 +75,18 @@ impl State for FsState {
     const VERSION: u16 = 1;
 }
 
-impl Session {
-    pub fn new(backend: Arc<PassthroughFs>, changes: Arc<Changes>, limits: Limits) -> Self {
-        Self {
-            nodes: Nodes::new(backend.clone(), limits.nodes, limits.idle_descriptors),
-            locks: Locks::new(backend.clone()),
-            // Each takes up to four descriptors.
-            watches: Watches::new(
-                backend.clone(),
-                changes,
-                limits.idle_descriptors.div_ceil(4),
-            ),
-            owed: Vec::new(),
-            backend,
-            handles: BTreeMap::new(),
-            next_handle: 0,
-            max_handles: limits.handles,
-            capable: None,
-            retrying: VecDeque::new(),
-        }
-    }
-
-    pub fn begin(&mut self, capable: FsOptions) -> io::Result<FsOptions> {
-        self.end();
-        let wanted = self.backend.init(capable)?;
-        self.capable = Some(capable);
-        let locks = FsOptions::POSIX_LOCKS | FsOptions::FLOCK_LOCKS;
-        // The last spares the guest a look at security.capability before each write.
-        Ok(wanted | locks | FsOptions::HANDLE_KILLPRIV_V2)
-    }
-
-    pub fn end(&mut self) {
-        self.locks = Locks::new(self.backend.clone());
-        self.owed.clear();
-        self.watches.clear();
-        self.backend.destroy();
-        self.nodes.clear();
-        self.handles.clear();
-        self.retrying.clear();
-        self.capable = None;
-    }
-
-    pub fn handle(&self, handle: u64) -> io::Result<Handle> {
-        self.handles
-            .get(&handle)
-            .copied()
-            .ok_or_else(|| errno(libc::EBADF))
-    }
-
-    pub fn check_room(&self) -> io::Result<()> {
-        if self.handles.len() >= self.max_handles {
-            return Err(errno(libc::ENFILE));
-        }
-        Ok(())
-    }
-
+impl Tables {
     /// Takes over a handle that the backend has opened on a live node.
     pub fn adopt(&mut self, node: u64, inner: Option<u64>, flags: u32) -> io::Result<u64> {
-        let inner = inner.ok_or_else(|| errno(libc::EIO))?;
-        let inode = self.nodes.resolve(node)?;
-        self.nodes.pin(node);
+        let handle = Handle {
+            node,
+            inner: inner.ok_or_else(|| errno(libc::EIO))?,
+            inode: self.nodes.pin(node)?,
+            flags: flags & !libc::O_TRUNC as u32,
+        };
         self.next_handle += 1;
-        let flags = flags & !libc::O_TRUNC as u32;
-        self.handles.insert(
-            self.next_handle,
-            Handle {
-                node,
-                inode,
-                inner,
-                flags,
-            },
-        );
+        self.handles.insert(self.next_handle, handle);
         Ok(self.next_handle)
-    }
-
-    /// virtiofsd opens only regular files and directories.
-    pub fn open(&mut self, node: u64, flags: u32) -> io::Result<u64> {
-        self.check_room()?;
-        let inode = self.nodes.resolve(node)?;
-        let (inner, _) = self.backend.open(nobody(), inode, false, flags)?;
-        self.adopt(node, inner, flags)
-    }
-
-    /// Opens a file, unless the guest must first learn that the host has changed it.
-    pub fn open_fresh(
-        &mut self,
-        context: Context,
-        node: u64,
-        flags: u32,
-    ) -> io::Result<(u64, OpenOptions)> {
-        let may_refuse = !self.end_retry(context);
-        let attr = self
-            .nodes
-            .resolve(node)
-            .and_then(|_| self.nodes.verify(node));
-        let freshness = &mut self.nodes.get(node)?.freshness;
-        let is_current = matches!(&attr, Ok(Some(attr)) if !freshness.is_misinformed(attr));
-        if !is_current && may_refuse {
-            self.expect_retry(context);
-            return Err(stale());
-        }
-        let mut options = OpenOptions::empty();
-        options.set(
-            OpenOptions::KEEP_CACHE,
-            attr?.is_some_and(|attr| freshness.open(&attr)),
-        );
-        options.set(
-            OpenOptions::NOFLUSH,
-            flags as i32 & libc::O_ACCMODE == libc::O_RDONLY,
-        );
-        if flags as i32 & libc::O_TRUNC != 0 {
-            freshness.written();
-        }
-        Ok((self.open(node, flags)?, options))
-    }
-
-    /// Says whether the word at `address` will count the next change to a file, which is just as
-    /// it was when `handle` was opened.
-    pub fn watch(&mut self, handle: u64, address: u64) -> bool {
-        let watched = self.watches.changes.count_at(address) && self.try_watch(handle).is_some();
-        if !watched {
-            self.watches.remove(handle);
-        }
-        watched
-    }
-
-    fn try_watch(&mut self, handle: u64) -> Option<()> {
-        let file = self.handle(handle).ok()?;
-        let folder = self.nodes.get(file.node).ok()?.parent()?;
-        let inode = self.nodes.resolve(folder).ok()?;
-        self.watches.add(handle, file, folder, inode)?;
-        // It may have changed before the watch began.
-        let attr = self.nodes.verify(file.node).ok()??;
-        let freshness = &self.nodes.get(file.node).ok()?.freshness;
-        freshness.is_cached(&attr).then_some(())
     }
 
     /// An open of this thread is about to be refused as stale.
@@ -214,89 +101,240 @@ impl Session {
         self.retrying.retain(|&pid| pid != context.pid);
         self.retrying.len() < before
     }
+}
 
-    pub fn release(&mut self, handle: u64) -> io::Result<()> {
-        let Handle {
-            node, inode, inner, ..
-        } = self.handle(handle)?;
-        self.handles.remove(&handle);
-        self.locks.release(node, handle);
-        self.watches.remove(handle);
-        self.nodes.unpin(node);
-        self.backend
-            .release(nobody(), inode, 0, inner, false, false, None)
+impl Session {
+    pub fn new(backend: Arc<PassthroughFs>, changes: Arc<Changes>, limits: Limits) -> Self {
+        // Each takes up to four descriptors.
+        let max_watches = limits.idle_descriptors.div_ceil(4);
+        Self {
+            tables: Mutex::new(Tables {
+                nodes: Nodes::new(backend.clone(), limits.nodes, limits.idle_descriptors),
+                locks: BTreeMap::new(),
+                owed: Vec::new(),
+                handles: BTreeMap::new(),
+                next_handle: 0,
+                capable: None,
+                retrying: VecDeque::new(),
+            }),
+            watches: Watches::new(backend.clone(), changes, max_watches),
+            lock_quotas: Quotas::default(),
+            backend,
+            max_handles: limits.handles,
+        }
     }
 
-    pub fn set_lock(&mut self, request: Request) -> io::Result<()> {
-        self.locks.set(self.handle(request.handle)?, request)
+    /// A node that is not pinned may have lost its descriptor by the next call.
+    pub fn tables(&self) -> MutexGuard<'_, Tables> {
+        let mut tables = lock(&self.tables);
+        tables.nodes.trim();
+        tables
+    }
+
+    pub fn begin(&self, capable: FsOptions) -> io::Result<FsOptions> {
+        self.end();
+        let wanted = self.backend.init(capable)?;
+        self.tables().capable = Some(capable);
+        let locks = FsOptions::POSIX_LOCKS | FsOptions::FLOCK_LOCKS;
+        // The last spares the guest a look at security.capability before each write.
+        Ok(wanted | locks | FsOptions::HANDLE_KILLPRIV_V2)
+    }
+
+    pub fn end(&self) {
+        self.watches.clear();
+        let mut tables = self.tables();
+        tables.locks.clear();
+        tables.owed.clear();
+        self.backend.destroy();
+        tables.nodes.clear();
+        tables.handles.clear();
+        tables.retrying.clear();
+        tables.capable = None;
+    }
+
+    pub fn handle(&self, handle: u64) -> io::Result<Handle> {
+        let found = self.tables().handles.get(&handle).copied();
+        found.ok_or_else(|| errno(libc::EBADF))
+    }
+
+    pub fn check_room(&self) -> io::Result<()> {
+        if self.tables().handles.len() >= self.max_handles {
+            return Err(errno(libc::ENFILE));
+        }
+        Ok(())
+    }
+
+    /// virtiofsd opens only regular files and directories.
+    pub fn open(&self, node: u64, flags: u32) -> io::Result<u64> {
+        self.check_room()?;
+        let file = self.resolve(node)?;
+        let (inner, _) = self.backend.open(nobody(), file.inode, false, flags)?;
+        self.tables().adopt(node, inner, flags)
+    }
+
+    /// Opens a file, unless the guest must first learn that the host has changed it.
+    pub fn open_fresh(
+        &self,
+        context: Context,
+        node: u64,
+        flags: u32,
+    ) -> io::Result<(u64, OpenOptions)> {
+        let attr = self.resolve(node).and_then(|file| self.verify(&file));
+        let mut tables = self.tables();
+        let may_refuse = !tables.end_retry(context);
+        let freshness = &mut tables.nodes.get(node)?.freshness;
+        let is_current = matches!(&attr, Ok(Some(attr)) if !freshness.is_misinformed(attr));
+        if !is_current && may_refuse {
+            tables.expect_retry(context);
+            return Err(stale());
+        }
+        let mut options = OpenOptions::empty();
+        options.set(
+            OpenOptions::KEEP_CACHE,
+            attr?.is_some_and(|attr| freshness.open(&attr)),
+        );
+        options.set(
+            OpenOptions::NOFLUSH,
+            flags as i32 & libc::O_ACCMODE == libc::O_RDONLY,
+        );
+        if flags as i32 & libc::O_TRUNC != 0 {
+            freshness.written();
+        }
+        drop(tables);
+        Ok((self.open(node, flags)?, options))
+    }
+
+    /// Says whether the word at `address` will count the next change to a file, which is just as
+    /// it was when `handle` was opened.
+    pub fn watch(&self, handle: u64, address: u64) -> bool {
+        let watched = self.watches.changes.count_at(address) && self.try_watch(handle).is_some();
+        if !watched {
+            self.watches.remove(handle);
+        }
+        watched
+    }
+
+    fn try_watch(&self, handle: u64) -> Option<()> {
+        let file = self.handle(handle).ok()?;
+        let folder = self.tables().nodes.get(file.node).ok()?.parent()?;
+        let directory = self.resolve(folder).ok()?;
+        self.watches.add(handle, file, folder, directory.inode)?;
+        // It may have changed before the watch began.
+        let attr = self.verify(&self.resolve(file.node).ok()?).ok()??;
+        let is_cached = (self.tables().nodes.get(file.node).ok()?.freshness).is_cached(&attr);
+        is_cached.then_some(())
+    }
+
+    pub fn release(&self, handle: u64) -> io::Result<()> {
+        let mut tables = self.tables();
+        let file = tables.handles.remove(&handle);
+        let file = file.ok_or_else(|| errno(libc::EBADF))?;
+        let has_locks = tables.locks.contains_key(&file.node);
+        drop(tables);
+        if has_locks {
+            self.with_locks(file.node, |locks| locks.release(handle));
+        }
+        self.watches.remove(handle);
+        descriptor::close(&self.backend, file.inode, file.inner);
+        self.tables().nodes.unpin(file.node);
+        Ok(())
+    }
+
+    pub fn set_lock(&self, request: Request) -> io::Result<()> {
+        let file = self.handle(request.handle)?;
+        self.with_locks(file.node, |locks| locks.set(file, request))
     }
 
     pub fn test_lock(&self, request: Request) -> io::Result<FileLock> {
-        self.locks.test(self.handle(request.handle)?, request)
+        let file = self.handle(request.handle)?;
+        self.with_locks(file.node, |locks| locks.test(file, request))
+    }
+
+    fn with_locks<T>(&self, node: u64, change: impl FnOnce(&mut Locks) -> T) -> T {
+        let new = || Arc::new(Locks::new(self.backend.clone(), self.lock_quotas.clone()).into());
+        let shared = self.tables().locks.entry(node).or_insert_with(new).clone();
+        let mut locks = lock(&shared);
+        let result = change(&mut locks);
+        if locks.is_empty() {
+            self.tables().locks.remove(&node);
+        }
+        result
     }
 
     /// The handle, for a change to the file's contents.
-    pub fn for_writing(&mut self, handle: u64) -> io::Result<Handle> {
+    pub fn for_writing(&self, handle: u64) -> io::Result<Handle> {
         let handle = self.handle(handle)?;
-        self.nodes.get(handle.node)?.freshness.written();
+        self.tables().nodes.get(handle.node)?.freshness.written();
         Ok(handle)
     }
 
     /// Takes set-user-ID and set-group-ID off a file that an unprivileged process
     /// changes. The host's kernel will not, as the server has CAP_FSETID.
-    pub fn drop_privileges(&mut self, node: u64) -> io::Result<()> {
-        if privileges(self.nodes.get(node)?.mode) == 0 {
+    pub fn drop_privileges(&self, node: u64) -> io::Result<()> {
+        if privileges(self.tables().nodes.get(node)?.mode) == 0 {
             return Ok(());
         }
-        let inode = self.nodes.resolve(node)?;
-        let old = self.backend.getattr(nobody(), inode, None)?.0.mode;
+        let file = self.resolve(node)?;
+        let old = self.backend.getattr(nobody(), file.inode, None)?.0.mode;
         let mode = old & !privileges(old);
         let change = SetattrIn {
             mode,
             ..SetattrIn::default()
         };
         self.backend
-            .setattr(nobody(), inode, change, None, SetattrValid::MODE)?;
-        self.nodes.get(node)?.mode = mode;
+            .setattr(nobody(), file.inode, change, None, SetattrValid::MODE)?;
+        self.tables().nodes.get(node)?.mode = mode;
         Ok(())
     }
 
-    pub fn let_go_of_locks(&mut self) {
-        let held = self.locks.save();
+    fn held_locks(&self) -> Vec<Request> {
+        let files: Vec<_> = self.tables().locks.values().cloned().collect();
+        files.iter().flat_map(|file| lock(file).save()).collect()
+    }
+
+    pub fn let_go_of_locks(&self) {
+        let held = self.held_locks();
         for &(mut request) in held.iter().filter(|request| request.owner.is_none()) {
             request.range.kind = libc::F_UNLCK;
+            // The successor waits for a lock that stays, and it ends with this VM.
             let _ = self.set_lock(request);
         }
         // Record locks end with their descriptors.
-        self.locks = Locks::new(self.backend.clone());
-        self.owed.extend(held);
+        let files = mem::take(&mut self.tables().locks);
+        drop(files);
+        self.tables().owed.extend(held);
     }
 
-    pub fn take_locks(&mut self) -> Result<(), StateError> {
-        for request in std::mem::take(&mut self.owed) {
-            self.set_lock(request).map_err(|error| {
+    /// After a failure, the next call goes on with the lock that was refused.
+    pub fn take_locks(&self) -> Result<(), StateError> {
+        loop {
+            let Some(request) = self.tables().owed.pop() else {
+                return Ok(());
+            };
+            if let Err(error) = self.set_lock(request) {
+                self.tables().owed.push(request);
                 let node = self.handle(request.handle).map_or(0, |handle| handle.node);
-                let path = self.nodes.path(node).unwrap_or_default();
-                StateError::Unavailable(format!(
+                let path = self.tables().nodes.path(node).unwrap_or_default();
+                return Err(StateError::Unavailable(format!(
                     "the guest's lock on {path:?} cannot be taken: {error}"
-                ))
-            })?;
+                )));
+            }
         }
-        Ok(())
     }
 
     pub fn save(&self) -> Result<FsState, StateError> {
-        let handles = || self.handles.iter();
-        if handles().any(|(_, handle)| self.nodes.path(handle.node).is_none()) {
+        let (held, tables) = (self.held_locks(), self.tables());
+        let handles = || tables.handles.iter();
+        if handles().any(|(_, handle)| tables.nodes.path(handle.node).is_none()) {
             let reason = "the guest has a deleted file open, which could not be opened again; \
                           put such files in a tmpfs";
             return Err(StateError::Unavailable(reason.into()));
         }
         Ok(FsState {
-            capable: self.capable.map(|capable| capable.bits()),
-            nodes: self.nodes.save(),
-            next_handle: self.next_handle,
-            locks: [self.locks.save(), self.owed.clone()].concat(),
+            capable: tables.capable.map(|capable| capable.bits()),
+            nodes: tables.nodes.save(),
+            next_handle: tables.next_handle,
+            locks: [held, tables.owed.clone()].concat(),
             handles: handles()
                 .map(|(&id, handle)| (id, handle.node, handle.flags))
                 .collect(),
@@ -304,21 +342,21 @@ impl Session {
     }
 
     /// Follows [`begin`](Self::begin), if the share was mounted.
-    pub fn restore(&mut self, state: FsState) -> Result<(), StateError> {
+    pub fn restore(&self, state: FsState) -> Result<(), StateError> {
         let damaged = || StateError::Damaged(FsState::KIND);
-        self.nodes.restore(state.nodes).ok_or_else(damaged)?;
-        if state.next_handle > u64::MAX / 2 {
+        let restored = self.tables().nodes.restore(state.nodes);
+        if restored.is_none() || state.next_handle > u64::MAX / 2 {
             return Err(damaged());
         }
-        self.next_handle = state.next_handle;
+        self.tables().next_handle = state.next_handle;
         for (id, node, flags) in state.handles {
-            if id > state.next_handle || self.handles.contains_key(&id) {
+            if id > state.next_handle || self.handle(id).is_ok() {
                 return Err(damaged());
             }
             let opened = self
                 .open(node, flags & OPEN_FLAGS & !libc::O_TRUNC as u32)
                 .map_err(|error| {
-                    let path = self.nodes.path(node).unwrap_or_default();
+                    let path = self.tables().nodes.path(node).unwrap_or_default();
                     let cause = match error.raw_os_error() {
                         Some(libc::ESTALE) => "it is gone".to_owned(),
                         _ => error.to_string(),
@@ -327,10 +365,11 @@ impl Session {
                         "cannot open the guest's file {path:?} again: {cause}"
                     ))
                 })?;
-            let handle = self.handles.remove(&opened).ok_or_else(damaged)?;
-            self.handles.insert(id, handle);
+            let handles = &mut self.tables().handles;
+            let handle = handles.remove(&opened).ok_or_else(damaged)?;
+            handles.insert(id, handle);
         }
-        self.owed = state.locks;
+        self.tables().owed = state.locks;
         Ok(())
     }
 }

@@ -4,7 +4,7 @@
 //! which a host full of containers would use up.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::{io, mem};
 
 use virtiofsd::passthrough::PassthroughFs;
@@ -13,6 +13,7 @@ use super::changes::Changes;
 use super::descriptor::{Description, with_descriptor};
 use super::session::Handle;
 use crate::seccomp::F_SETOWN_EX;
+use crate::thread::lock;
 
 const F_OWNER_TID: i32 = 0;
 /// DN_MODIFY, DN_CREATE, DN_DELETE, DN_RENAME and DN_ATTRIB. The first event ends the watch.
@@ -34,16 +35,22 @@ const LOCAL: [libc::c_long; 9] = [
 pub struct Watches {
     backend: Arc<PassthroughFs>,
     pub changes: Arc<Changes>,
+    table: Mutex<Table>,
+    max_files: usize,
+}
+
+#[derive(Default)]
+struct Table {
     /// By node.
     folders: BTreeMap<u64, Folder>,
     /// The folder of each watched handle.
     files: BTreeMap<u64, u64>,
-    max_files: usize,
 }
 
 struct Folder {
     /// A descriptor signals only one thread.
     descriptions: [Description; 2],
+    audience: Option<[libc::pid_t; 2]>,
     files: usize,
 }
 
@@ -52,60 +59,49 @@ impl Watches {
         Self {
             backend,
             changes,
-            folders: BTreeMap::new(),
-            files: BTreeMap::new(),
+            table: Mutex::default(),
             max_files,
         }
     }
 
-    pub fn clear(&mut self) {
+    pub fn clear(&self) {
         self.changes.stop_counting();
-        self.folders.clear();
-        self.files.clear();
+        *lock(&self.table) = Table::default();
     }
 
     /// Has the next change to `file`, or to anything else in its folder, counted. `None` if a
-    /// change might be missed.
-    pub fn add(&mut self, handle: u64, file: Handle, node: u64, inode: u64) -> Option<()> {
-        (self.files.len() < self.max_files && self.has_one_way_in(file)).then_some(())?;
-        if !self.folders.contains_key(&node) {
-            let [first, second] = self.changes.audience()?;
-            let descriptions = [self.open(inode, first)?, self.open(inode, second)?];
-            let files = 0;
-            self.folders.insert(
-                node,
-                Folder {
-                    descriptions,
-                    files,
-                },
-            );
+    /// change might be missed, and then the caller must [`remove`](Self::remove) the handle.
+    pub fn add(&self, handle: u64, file: Handle, node: u64, inode: u64) -> Option<()> {
+        let has_room = lock(&self.table).files.len() < self.max_files;
+        (has_room && self.has_one_way_in(file)).then_some(())?;
+        let mut table = lock(&self.table);
+        if !table.folders.contains_key(&node) {
+            drop(table);
+            let open = || Description::open(&self.backend, inode, libc::O_DIRECTORY).ok();
+            let folder = Folder {
+                descriptions: [open()?, open()?],
+                audience: None,
+                files: 0,
+            };
+            table = lock(&self.table);
+            table.folders.entry(node).or_insert(folder);
         }
-        let folder = self.folders.get_mut(&node)?;
+        table.files.insert(handle, node);
+        let folder = table.folders.get_mut(&node)?;
         folder.files += 1;
-        self.files.insert(handle, node);
-        // SAFETY: F_NOTIFY takes a number.
-        let arm = |fd| unsafe { libc::fcntl(fd, libc::F_NOTIFY, ANY_CHANGE) };
-        let armed: io::Result<()> = folder.descriptions.iter().try_for_each(|one| one.call(arm));
-        armed.inspect_err(|_| self.remove(handle)).ok()
+        folder.arm(self.changes.audience()?).ok()
     }
 
-    pub fn remove(&mut self, handle: u64) {
-        if let Some(node) = self.files.remove(&handle)
-            && let Some(folder) = self.folders.get_mut(&node)
+    pub fn remove(&self, handle: u64) {
+        let table = &mut *lock(&self.table);
+        if let Some(node) = table.files.remove(&handle)
+            && let Some(folder) = table.folders.get_mut(&node)
         {
             folder.files -= 1;
             if folder.files == 0 {
-                self.folders.remove(&node);
+                table.folders.remove(&node);
             }
         }
-    }
-
-    fn open(&self, inode: u64, thread: libc::pid_t) -> Option<Description> {
-        let folder = Description::open(&self.backend, inode, libc::O_DIRECTORY).ok()?;
-        let owner = [F_OWNER_TID, thread];
-        // SAFETY: the two numbers are a struct f_owner_ex.
-        let direct = |fd| unsafe { libc::fcntl(fd, F_SETOWN_EX, owner.as_ptr()) };
-        folder.call(direct).ok().map(|()| folder)
     }
 
     /// A change by way of another hard link, the source of a bind mount or another machine is not
@@ -123,5 +119,21 @@ impl Watches {
             && status.stx_nlink == 1
             && status.stx_attributes_mask & !status.stx_attributes & MOUNT_ROOT != 0
             && LOCAL.contains(&system.f_type)
+    }
+}
+
+impl Folder {
+    fn arm(&mut self, audience: [libc::pid_t; 2]) -> io::Result<()> {
+        for (description, thread) in self.descriptions.iter().zip(audience) {
+            if self.audience != Some(audience) {
+                let owner = [F_OWNER_TID, thread];
+                // SAFETY: the two numbers are a struct f_owner_ex.
+                description.call(|fd| unsafe { libc::fcntl(fd, F_SETOWN_EX, owner.as_ptr()) })?;
+            }
+            // SAFETY: F_NOTIFY takes a number.
+            description.call(|fd| unsafe { libc::fcntl(fd, libc::F_NOTIFY, ANY_CHANGE) })?;
+        }
+        self.audience = Some(audience);
+        Ok(())
     }
 }

@@ -3,9 +3,9 @@ use std::net::Shutdown;
 
 use super::connection::CAPACITY;
 use super::*;
-use crate::fuzz;
 use crate::seccomp::Kind;
 use crate::virtio::driver::Driver;
+use runxc_fuzz as fuzz;
 
 const PORT: u32 = 1024;
 

@@ -159,3 +159,46 @@ fn nodes_and_open_files_survive_a_save_and_restore() {
         .restore(&old.driver.transport.save().unwrap());
     assert!(matches!(restored, Err(StateError::Unavailable(_))));
 }
+
+/// A lease keeps the server's open waiting until the test lets it go.
+#[test]
+fn a_reply_that_was_under_way_when_tracking_began_is_noted() {
+    use std::os::fd::AsRawFd;
+
+    let folder = scratch();
+    let mut client = Client::new(&folder);
+    fs::write(client.share.join("file"), "").unwrap();
+    let node = client.lookup(ROOT, "file").unwrap();
+    let leased = File::open(client.share.join("file")).unwrap();
+    // SAFETY: the lease commands take a number.
+    let lease = |command, kind: i32| unsafe { libc::fcntl(leased.as_raw_fd(), command, kind) };
+    assert_eq!(lease(libc::F_SETLEASE, libc::F_WRLCK), 0);
+
+    let (transport, memory) = (
+        client.driver.transport.clone(),
+        client.driver.memory.clone(),
+    );
+    let open = Client::request(Opcode::Open as u32, node, &[OpenIn::default().as_slice()]);
+    let (request, reply) = (100 * 4096, 200 * 4096);
+    vm_memory::Bytes::write_slice(&*memory, &open, vm_memory::GuestAddress(request)).unwrap();
+    let chain = [
+        (request, open.len() as u32, 0),
+        (reply, 4096, crate::virtio::driver::WRITE),
+    ];
+    client.driver.offer_raw(REQUESTS, &chain);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while lease(libc::F_GETLEASE, 0) == libc::F_WRLCK {
+                thread::yield_now();
+            }
+            transport.track(true);
+            assert_eq!(lease(libc::F_SETLEASE, libc::F_UNLCK), 0);
+        });
+        while client.driver.take(REQUESTS).is_none() {
+            client.driver.settle().unwrap();
+        }
+    });
+    let mut written = crate::pages::PageSet::new(memory::pages(&memory));
+    transport.collect_writes(&mut written);
+    assert!(written.contains(200) && !written.contains(100));
+}

@@ -145,3 +145,15 @@ fn requests_that_would_panic_virtiofsd_fail() {
         "{reason}"
     );
 }
+
+#[test]
+fn a_device_node_cannot_be_linked() {
+    let folder = scratch();
+    let mut client = Client::new(&folder);
+    // Any user may make this one, which overlays use as a whiteout.
+    let (kind, mode) = (rustix::fs::FileType::CharacterDevice, 0o666.into());
+    rustix::fs::mknodat(rustix::fs::CWD, client.share.join("node"), kind, mode, 0).unwrap();
+    let node = client.lookup(ROOT, "node").unwrap();
+    let linked = client.named(Opcode::Link, ROOT, &node.to_le_bytes(), "link");
+    assert_eq!(linked, Err(libc::EPERM));
+}

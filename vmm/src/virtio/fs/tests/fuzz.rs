@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, chroot};
 
 use super::*;
-use crate::fuzz::{self, Rng, number, pick};
+use runxc_fuzz::{self as fuzz, Input, number, pick};
 
 const NAMES: [&str; 10] = [
     "a",
@@ -18,7 +18,7 @@ const NAMES: [&str; 10] = [
 ];
 
 /// A request that is well formed but for what its numbers and names refer to.
-fn request(rng: &mut Rng, nodes: &[u64], handles: &[u64]) -> Vec<u8> {
+fn request(rng: &mut Input, nodes: &[u64], handles: &[u64]) -> Vec<u8> {
     use Opcode::*;
     let [node, other] = [(); 2].map(|()| if rng.bool() { ROOT } else { pick(rng, nodes) });
     let [fh, fh_out] = [(); 2].map(|()| pick(rng, handles));
@@ -197,7 +197,7 @@ fn assert_no_devices(folder: &Path) {
     }
 }
 
-fn storm(rng: &mut Rng, folder: &Path, proc_self_fd: File) {
+fn storm(rng: &mut Input, folder: &Path, proc_self_fd: File) {
     let outside = || {
         ["", "outside", "outside/secret"].map(|name| {
             let file = folder.join(name).symlink_metadata().unwrap();
@@ -291,7 +291,7 @@ fn fuzz_node_table() {
         let mut client = Client::new(&folder);
         let mut inodes = BTreeMap::from([(ROOT, client.getattr(ROOT).unwrap().ino)]);
         let mut names = BTreeMap::new();
-        let place = |rng: &mut Rng, names: &BTreeMap<_, u64>| {
+        let place = |rng: &mut Input, names: &BTreeMap<_, u64>| {
             let parents: Vec<u64> = names.values().copied().chain([ROOT]).collect();
             (pick(rng, &parents), pick(rng, &["a", "b", "c"]))
         };

@@ -3,8 +3,8 @@ use std::os::fd::AsRawFd;
 use libc::{EAGAIN, F_RDLCK, F_UNLCK, F_WRLCK};
 
 use super::*;
-use crate::fuzz;
 use crate::virtio::fs::locks::MAX_RANGES;
+use runxc_fuzz as fuzz;
 
 impl Client {
     /// `flock` if there is no owner.
@@ -134,7 +134,7 @@ fn fuzz_lock_ranges() {
             let saved = client
                 .driver
                 .transport
-                .with(|fs: &mut Fs| fs.service.guard.session().save().unwrap().locks);
+                .with(|fs: &mut Fs| fs.service.guard.session.save().unwrap().locks);
             let mut ours: Vec<_> = saved
                 .iter()
                 .map(|lock| (lock.range.start, lock.range.end, lock.range.kind))
@@ -172,4 +172,27 @@ fn locks_pass_to_a_successor_and_are_not_shared_with_it() {
         old.driver.transport.resume();
         assert!(old.driver.settle().is_err());
     }
+}
+
+#[test]
+fn owners_are_capped_and_those_without_a_lock_do_not_count() {
+    let folder = scratch();
+    let limits = Limits {
+        descriptors: 4000,
+        ..LIMITS
+    };
+    let mut client =
+        Client::with_limits(folder.path(), File::open("/proc/self/fd").unwrap(), limits);
+    client.mount();
+    let mut limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    limit.current = limit.maximum;
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
+    let (_, fh) = client.create(ROOT, "file", 0o644).unwrap();
+    for owner in 5000..7000 {
+        for kind in [F_RDLCK, F_UNLCK] {
+            client.set(fh, Some(owner), kind, 0, 0).unwrap();
+        }
+    }
+    let refusal = (0..2000).find_map(|n| Some((n, client.set(fh, Some(n), F_RDLCK, 0, 0).err()?)));
+    assert_eq!(refusal, Some((1024, libc::ENOLCK)));
 }

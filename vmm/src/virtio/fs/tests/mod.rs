@@ -50,6 +50,10 @@ struct Client {
 
 impl Client {
     fn unmounted(folder: &Path, proc_self_fd: File) -> Self {
+        Self::with_limits(folder, proc_self_fd, LIMITS)
+    }
+
+    fn with_limits(folder: &Path, proc_self_fd: File, limits: Limits) -> Self {
         // The server's umask and directory must not be those of other tests.
         // SAFETY: affects only this thread's.
         assert_eq!(unsafe { libc::unshare(libc::CLONE_FS) }, 0);
@@ -60,8 +64,11 @@ impl Client {
             proc_self_fd,
         };
         let driver = Driver::new(Kind::Files, |watcher, memory| {
-            let fs = Fs::with_limits(config, LIMITS, memory, &watcher)?;
-            fs.helpers().map(thread::spawn).into_iter().for_each(drop);
+            let fs = Fs::with_limits(config, None, limits, memory, &watcher)?;
+            // The driver's thread does the work of whichever leads.
+            for jobs in std::iter::repeat_n(fs.jobs.clone(), 2) {
+                thread::spawn(move || while jobs.wait_to_lead() {});
+            }
             Ok(fs)
         });
         Self { driver, share }
@@ -229,7 +236,7 @@ impl Client {
     fn nodes(&self) -> usize {
         self.driver
             .transport
-            .with(|fs: &mut Fs| fs.service.guard.session().nodes.save().1.len())
+            .with(|fs: &mut Fs| fs.service.guard.session.tables().nodes.save().1.len())
     }
 }
 
