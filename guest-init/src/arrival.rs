@@ -5,22 +5,23 @@ use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result};
 use runxc_protocol::Arrival;
-use rustix::time::{ClockId, clock_settime};
 
 use crate::container::Container;
-use crate::network;
-use crate::sys::check;
+use crate::sys::{self, check};
+use crate::{clock, network};
 
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 
 pub fn settle_in(container: &Container, arrival: &Arrival) -> Result<()> {
-    clock_settime(ClockId::Realtime, arrival.now.try_into()?).context("set the clock")?;
+    clock::set(arrival.now)?;
     reseed(&arrival.seed).context("renew the kernel's randomness")?;
     if let Some(name) = &arrival.hostname {
         container.rename(name)?;
     }
-    network::announce()
+    // Its neighbours find it anyway, when they next ask.
+    sys::log_failure("announce the container", network::announce());
+    Ok(())
 }
 
 /// Without the second step, the kernel would go on with the old key for up to a minute.

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use runxc_protocol::{Limit, Resources, Stats};
@@ -84,25 +84,35 @@ impl Cgroup {
         Ok(())
     }
 
-    pub fn freeze(&self, frozen: bool) -> Result<()> {
-        self.set("cgroup.freeze", u8::from(frozen))?;
-        self.wait_until(|events| {
-            counter(events, "frozen") == u64::from(frozen) || counter(events, "populated") == 0
+    /// From now on no process runs its own code. Says whether, within `limit`, all have also come
+    /// out of the kernel, where one may be waiting for a volume.
+    pub fn freeze(&self, limit: Duration) -> Result<bool> {
+        self.set("cgroup.freeze", 1)?;
+        self.wait_until(Some(limit), |events| {
+            counter(events, "frozen") == 1 || counter(events, "populated") == 0
         })
+    }
+
+    pub fn thaw(&self) -> Result<()> {
+        self.set("cgroup.freeze", 0)
     }
 
     /// Kills every process, and waits until all have gone.
     pub fn kill(&self) -> Result<()> {
         self.set("cgroup.kill", 1)?;
-        self.wait_until(|events| counter(events, "populated") == 0)
+        let is_empty = |events: &str| counter(events, "populated") == 0;
+        self.wait_until(None, is_empty).map(drop)
     }
 
-    fn wait_until(&self, done: impl Fn(&str) -> bool) -> Result<()> {
-        let events = Events::open(&self.0.join("cgroup.events"))?;
+    fn wait_until(&self, limit: Option<Duration>, done: impl Fn(&str) -> bool) -> Result<bool> {
+        let (events, start) = (Events::open(&self.0.join("cgroup.events"))?, Instant::now());
         while !done(&events.read()?) {
-            sys::wait_for(events.as_fd(), PollFlags::PRI, None)?;
+            let left = limit.map(|limit| limit.saturating_sub(start.elapsed()));
+            if !sys::wait_for(events.as_fd(), PollFlags::PRI, left)? {
+                return Ok(false);
+            }
         }
-        Ok(())
+        Ok(true)
     }
 
     /// The processes here and below, by their IDs outside the container.
@@ -144,7 +154,7 @@ impl Cgroup {
 impl Drop for Cgroup {
     fn drop(&mut self) {
         for dir in subtree(&self.0).iter().rev() {
-            let _ = fs::remove_dir(dir);
+            sys::log_failure("remove a cgroup", fs::remove_dir(dir));
         }
     }
 }

@@ -11,6 +11,7 @@ use rustix::system::{setdomainname, sethostname};
 use rustix::thread::{ThreadNameSpaceType as Kind, UnshareFlags, move_into_thread_name_spaces};
 
 use crate::cgroup::Cgroup;
+use crate::files::{self, MappedFiles};
 use crate::process::{self, Child, Gate, Launch, Streams};
 use crate::rootfs::{self, SharedTmpfs};
 use crate::session::errands::Messenger;
@@ -27,6 +28,8 @@ pub struct Container {
     /// Holds the command back until `Start`.
     gate: Mutex<Option<Gate>>,
     pub session: Messenger,
+    /// As of the last checkpoint.
+    pub mapped_files: Mutex<MappedFiles>,
     seccomp: Option<Seccomp>,
     personality: Option<u32>,
     _shared: SharedTmpfs,
@@ -75,6 +78,7 @@ impl Container {
             pidfd: child.as_fd().try_clone_to_owned()?,
             gate: Mutex::new(Some(gate)),
             session,
+            mapped_files: Mutex::default(),
             seccomp: spec.seccomp,
             personality: spec.personality,
             _shared: shared,
@@ -137,7 +141,7 @@ impl Container {
         if let Err(error) = self.cgroup.kill() {
             log(&sys::describe(&error.context("stop a container")));
         }
-        rootfs::write_back();
+        files::write_back();
     }
 
     /// Frees the ID.

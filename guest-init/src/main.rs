@@ -6,8 +6,10 @@
 mod arrival;
 mod boot;
 mod cgroup;
+mod clock;
 mod container;
 mod dial;
+mod files;
 mod network;
 mod offload;
 mod process;
@@ -17,6 +19,7 @@ mod rootfs;
 mod server;
 mod session;
 mod sys;
+mod tasks;
 mod vsock;
 
 use std::fs;
@@ -42,6 +45,7 @@ fn run() -> Result<()> {
 
 /// Writes to the kernel's log, which the host shows when the VM fails.
 fn log(message: &str) {
+    // There is nowhere else to say it.
     let _ = fs::write("/dev/kmsg", format!("<2>guest-init: {message}\n"));
 }
 

@@ -12,6 +12,7 @@ use runxc_netlink::link::{self, Link};
 use runxc_netlink::{Socket, address, neighbour, route};
 use runxc_protocol::{Interface, Network, Route};
 
+use crate::sys::log_failure;
 use crate::{offload, sys};
 
 const LOOPBACK_INDEX: u32 = 1;
@@ -109,7 +110,10 @@ impl State {
         socket.change(change)?;
         let before = last.as_ref().map_or(&[][..], |last| &last.addresses);
         for old in missing_from(&wanted.addresses, before) {
-            let _ = socket.change(address::delete(*index, old));
+            log_failure(
+                "remove an address",
+                socket.remove(address::delete(*index, old)),
+            );
         }
         for new in &wanted.addresses {
             match socket.ensure(address::add(*index, new)) {
@@ -147,11 +151,17 @@ fn probe(slot: u8) -> Result<u32> {
 fn withdraw(socket: &mut Socket, last: &Network, wanted: &Network) -> Result<()> {
     let links = link::list(socket)?;
     for old in missing_from(&wanted.routes, &last.routes) {
-        let _ = route::delete(old, &links).and_then(|request| socket.change(request));
+        // There is no request for one that went with its interface.
+        if let Ok(request) = route::delete(old, &links) {
+            log_failure("remove a route", socket.remove(request));
+        }
     }
     for old in missing_from(&wanted.neighbours, &last.neighbours) {
         if let Some(index) = index_of(&old.interface, &links) {
-            let _ = socket.change(neighbour::delete(index, old));
+            log_failure(
+                "remove a neighbour",
+                socket.remove(neighbour::delete(index, old)),
+            );
         }
     }
     Ok(())

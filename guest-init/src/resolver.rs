@@ -95,8 +95,9 @@ impl Relay<'_> {
                 self.ask(Client::Udp(client), &query[..len])?;
             }
         }
-        if ready[2] {
-            let _ = self.accept();
+        // The client is still in the queue, so the next poll would return at once.
+        if ready[2] && self.accept().is_err() {
+            std::thread::sleep(std::time::Duration::from_millis(100));
         }
         Ok(())
     }

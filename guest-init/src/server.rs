@@ -8,27 +8,31 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use runxc_protocol::{
-    self as protocol, Exit, Failure, FromProcess, PORT, READY_PORT, Reply, Request, receive, send,
+    self as protocol, Exit, FromProcess, Opening, PORT, READY_PORT, Reply, Request,
+    receive_opening, send,
 };
 use rustix::event::PollFlags;
 use rustix::system::{RebootCommand, reboot};
-use rustix::time::{ClockId, clock_settime};
 
 use crate::container::{self, Container};
 use crate::session::Session;
 use crate::session::errands::{self, Errand};
-use crate::{arrival, dial, log, network, process_list, resolver, sys, vsock};
+use crate::{arrival, clock, dial, log, network, process_list, resolver, sys, tasks, vsock};
 
 const STACK_SIZE: usize = 512 << 10;
 
 /// How long a shutdown waits for the host to take what is left to send.
 const FAREWELL: Duration = Duration::from_secs(5);
 
+/// How long a pause waits for the system calls that are under way.
+const PAUSE_PATIENCE: Duration = Duration::from_secs(2);
+
 /// How long to wait for memory or descriptors after running out.
 const BACK_OFF: Duration = Duration::from_millis(100);
 
 pub fn serve() -> Result<()> {
     let listener = vsock::Listener::bind(PORT).context("listen for the host")?;
+    // The attempt is the message, and the host refuses it.
     let _ = vsock::connect_to_host(READY_PORT);
     loop {
         let served = listener.accept().and_then(|connection| match connection {
@@ -46,14 +50,15 @@ pub fn serve() -> Result<()> {
 }
 
 fn answer(mut connection: File) {
-    let result = match receive(&mut connection) {
-        Ok(request) => carry_out(request, &mut connection),
+    let result = match receive_opening(&mut connection) {
+        Ok(Opening::Request(request)) => carry_out(request, &mut connection),
+        Ok(Opening::Task(task)) => return tasks::answer(task, &mut connection),
         Err(protocol::Error::Closed) => return,
         Err(error) => Err(error.into()),
     };
-    let reply = result.unwrap_or_else(|e| Some(Reply::Failed(Failure::new(sys::describe(&e)))));
+    let reply = result.unwrap_or_else(|e| Some(Reply::Failed(sys::failure(&e))));
     if let Some(reply) = reply {
-        let _ = send(&mut connection, &reply);
+        sys::reply(&mut connection, &reply);
     }
 }
 
@@ -64,8 +69,10 @@ fn carry_out(request: Request, connection: &mut File) -> Result<Option<Reply>> {
         Request::Exec { id, process } => return exec(&id, &process, connection).map(|()| None),
         Request::Start { id } => container::find(&id)?.start()?,
         Request::Signal { id, signal, all } => container::find(&id)?.signal(signal, all)?,
-        Request::Pause { id } => container::find(&id)?.cgroup().freeze(true)?,
-        Request::Resume { id } => container::find(&id)?.cgroup().freeze(false)?,
+        Request::Pause { id } => {
+            container::find(&id)?.cgroup().freeze(PAUSE_PATIENCE)?;
+        }
+        Request::Resume { id } => container::find(&id)?.cgroup().thaw()?,
         Request::Update { id, resources } => container::find(&id)?.cgroup().limit(&resources)?,
         Request::Processes { id } => {
             let pids = container::find(&id)?.cgroup().pids()?;
@@ -76,14 +83,14 @@ fn carry_out(request: Request, connection: &mut File) -> Result<Option<Reply>> {
         }
         Request::SetNetwork(wanted) => network::apply(wanted)?,
         Request::RelayResolver => return resolver::relay(connection).map(|()| None),
-        Request::SetClock(now) => {
-            clock_settime(ClockId::Realtime, now.try_into()?).context("set the clock")?;
-        }
+        Request::SetClock(now) => clock::correct(now)?,
         Request::Shutdown => shut_down(connection)?,
         Request::Suspend { id, freeze } => {
             let connection = connection.try_clone()?;
             let errand = Errand::Suspend { connection, freeze };
-            return container::find(&id)?.session.send(errand).map(|()| None);
+            let container = container::find(&id)?;
+            *sys::lock(&container.mapped_files) = Default::default();
+            return container.session.send(errand).map(|()| None);
         }
         Request::Attach { id, arrival } => {
             let container = container::find(&id)?;
@@ -124,6 +131,7 @@ fn report(exit: Option<Exit>, connection: &mut File) {
     if let Some(exit) = exit
         && send(connection, &FromProcess::Exited(exit)).is_ok()
     {
+        // A reset ends the wait as well as a close does.
         let _ = io::copy(&mut connection.by_ref(), &mut io::sink());
     }
 }
@@ -131,6 +139,7 @@ fn report(exit: Option<Exit>, connection: &mut File) {
 fn shut_down(connection: &mut File) -> Result<()> {
     container::stop_all(FAREWELL);
     if send(connection, &Reply::Done).is_ok() {
+        // The VM resets whatever the host does.
         let _ = sys::wait_for(connection.as_fd(), PollFlags::IN, Some(FAREWELL));
     }
     reboot(RebootCommand::Restart).context("reset the VM")

@@ -8,6 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use runxc_protocol::{Failure, Message, send};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::retry_on_intr;
 
@@ -61,6 +62,26 @@ pub fn describe(error: &anyhow::Error) -> String {
         }
     });
     causes.collect::<Vec<_>>().join(": ")
+}
+
+/// For a step whose failure leaves something behind, but must not stop the rest.
+pub fn log_failure(action: &str, result: Result<(), impl Display>) {
+    if let Err(error) = result {
+        crate::log(&format!("cannot {action}: {error}"));
+    }
+}
+
+pub fn failure(error: &anyhow::Error) -> Failure {
+    Failure::new(describe(error))
+}
+
+/// Sends the last message of a connection.
+pub fn reply(connection: &mut impl Write, message: &impl Message) {
+    match send(connection, message) {
+        // The host has stopped waiting for it.
+        Ok(()) | Err(runxc_protocol::Error::Io(_)) => {}
+        Err(error) => crate::log(&format!("cannot answer the host: {error}")),
+    }
 }
 
 #[cfg(test)]

@@ -16,7 +16,7 @@ pub fn list(socket: &mut Socket) -> io::Result<Vec<(u32, Address)>> {
     Ok(bodies.iter().filter_map(|body| parse(body)).collect())
 }
 
-fn parse(body: &[u8]) -> Option<(u32, Address)> {
+pub(crate) fn parse(body: &[u8]) -> Option<(u32, Address)> {
     let attributes = Attributes(body.get(FIXED_LEN..)?);
     let flags = attributes.u32(IFA_FLAGS).unwrap_or(body[2].into());
     let other_end = attributes.ip(IFA_ADDRESS);

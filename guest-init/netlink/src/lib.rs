@@ -6,6 +6,8 @@
 #![forbid(unsafe_code)]
 
 pub mod address;
+#[cfg(test)]
+mod fuzz;
 pub mod link;
 mod message;
 pub mod neighbour;

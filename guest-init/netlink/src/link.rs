@@ -30,7 +30,7 @@ pub fn list(socket: &mut Socket) -> io::Result<Vec<Link>> {
     Ok(bodies.iter().filter_map(|body| parse(body)).collect())
 }
 
-fn parse(body: &[u8]) -> Option<Link> {
+pub(crate) fn parse(body: &[u8]) -> Option<Link> {
     let attributes = Attributes(body.get(FIXED_LEN..)?);
     let is_ethernet = u16::from_ne_bytes([body[2], body[3]]) == libc::ARPHRD_ETHER;
     let mac = attributes.bytes(IFLA_ADDRESS).filter(|_| is_ethernet);

@@ -17,7 +17,7 @@ pub fn list(socket: &mut Socket, links: &[Link]) -> io::Result<Vec<Neighbour>> {
     Ok(bodies.iter().filter_map(|b| parse(b, links)).collect())
 }
 
-fn parse(body: &[u8], links: &[Link]) -> Option<Neighbour> {
+pub(crate) fn parse(body: &[u8], links: &[Link]) -> Option<Neighbour> {
     let attributes = Attributes(body.get(FIXED_LEN..)?);
     let index = u32_at(body, 4)?;
     let neighbour = Neighbour {

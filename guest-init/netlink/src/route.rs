@@ -25,7 +25,7 @@ pub fn list(socket: &mut Socket, links: &[Link]) -> io::Result<Vec<Route>> {
     Ok(bodies.iter().filter_map(|b| parse(b, links)).collect())
 }
 
-fn parse(body: &[u8], links: &[Link]) -> Option<Route> {
+pub(crate) fn parse(body: &[u8], links: &[Link]) -> Option<Route> {
     let attributes = Attributes(body.get(FIXED_LEN..)?);
     let &[family, prefix_len, _, _, table, protocol, scope, kind] = body.first_chunk()?;
     let flags = u32_at(body, 8).filter(|flags| flags & libc::RTM_F_CLONED == 0)?;

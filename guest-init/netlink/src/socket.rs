@@ -52,6 +52,21 @@ impl Socket {
         }
     }
 
+    /// As [`change`](Self::change), but it is no error that the thing, or its interface, has gone.
+    pub fn remove(&mut self, request: Request) -> io::Result<()> {
+        const GONE: [i32; 4] = [libc::EADDRNOTAVAIL, libc::ENODEV, libc::ENOENT, libc::ESRCH];
+        match self.change(request) {
+            Err(error)
+                if error
+                    .raw_os_error()
+                    .is_some_and(|code| GONE.contains(&code)) =>
+            {
+                Ok(())
+            }
+            result => result,
+        }
+    }
+
     /// Returns the body of each answer.
     pub fn dump(&mut self, request: Request) -> io::Result<Vec<Vec<u8>>> {
         for _ in 0..DUMP_ATTEMPTS {

@@ -6,7 +6,7 @@ use std::io::{self, Read, Write};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Failure, Reply, Request, VERSION};
+use crate::{Failure, Opening, Reply, Request, Task, VERSION};
 
 const HEADER_LEN: usize = 6;
 
@@ -14,6 +14,8 @@ const HEADER_LEN: usize = 6;
 pub trait Message: Serialize + DeserializeOwned {
     /// The longest encoding that either side accepts.
     const MAX_LEN: usize;
+    /// The version in its frame.
+    const VERSION: u16 = VERSION;
 }
 
 /// Why an exchange failed.
@@ -43,7 +45,7 @@ pub fn encode<M: Message>(message: &M) -> Result<Vec<u8>, Error> {
     let mut frame =
         postcard::to_extend(message, vec![0; HEADER_LEN]).map_err(|_| Error::Malformed)?;
     let len = within_limit::<M>(frame.len() - HEADER_LEN)?;
-    frame[..2].copy_from_slice(&VERSION.to_le_bytes());
+    frame[..2].copy_from_slice(&M::VERSION.to_le_bytes());
     frame[2..HEADER_LEN].copy_from_slice(&(len as u32).to_le_bytes());
     Ok(frame)
 }
@@ -67,17 +69,38 @@ pub fn send<M: Message>(connection: &mut impl Write, message: &M) -> Result<(), 
 
 /// Reads one message, and nothing beyond it, from a blocking connection.
 pub fn receive<M: Message>(connection: &mut impl Read) -> Result<M, Error> {
-    let mut read = |buffer: &mut [u8]| {
-        connection.read_exact(buffer).map_err(|e| match e.kind() {
-            io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => Error::Closed,
-            _ => Error::Io(e),
-        })
-    };
+    let header = read_header(connection)?;
+    read_body(connection, &header)
+}
+
+/// Reads the first message of a connection, in the guest.
+pub fn receive_opening(connection: &mut impl Read) -> Result<Opening, Error> {
+    let header = read_header(connection)?;
+    match header.starts_with(&Task::VERSION.to_le_bytes()) {
+        true => read_body(connection, &header).map(Opening::Task),
+        false => read_body(connection, &header).map(Opening::Request),
+    }
+}
+
+fn read_header(connection: &mut impl Read) -> Result<[u8; HEADER_LEN], Error> {
     let mut header = [0; HEADER_LEN];
-    read(&mut header)?;
-    let mut body = vec![0; body_len::<M>(&header)?];
-    read(&mut body)?;
+    read(connection, &mut header).map(|()| header)
+}
+
+fn read_body<M: Message>(
+    connection: &mut impl Read,
+    header: &[u8; HEADER_LEN],
+) -> Result<M, Error> {
+    let mut body = vec![0; body_len::<M>(header)?];
+    read(connection, &mut body)?;
     parse(&body)
+}
+
+fn read(connection: &mut impl Read, buffer: &mut [u8]) -> Result<(), Error> {
+    connection.read_exact(buffer).map_err(|e| match e.kind() {
+        io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => Error::Closed,
+        _ => Error::Io(e),
+    })
 }
 
 /// Makes the request of a new connection. [`Reply::Failed`] comes back as
@@ -93,7 +116,7 @@ pub fn call(connection: &mut (impl Read + Write), request: &Request) -> Result<R
 fn body_len<M: Message>(header: &[u8; HEADER_LEN]) -> Result<usize, Error> {
     let [v0, v1, len @ ..] = *header;
     match u16::from_le_bytes([v0, v1]) {
-        VERSION => within_limit::<M>(u32::from_le_bytes(len) as usize),
+        own if own == M::VERSION => within_limit::<M>(u32::from_le_bytes(len) as usize),
         other => Err(Error::Version(other)),
     }
 }

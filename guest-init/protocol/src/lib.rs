@@ -12,6 +12,8 @@
 //! | [`Request::Dial`] | The bytes of a TCP connection |
 //! | [`Request::Suspend`] | Nothing; its end is the message |
 //!
+//! A connection can also begin with a [`Task`].
+//!
 //! The guest is hostile. [`call`], [`receive`] and [`Session`] bound what they
 //! accept from it; how long to wait is the caller's choice (socket timeouts).
 
@@ -23,6 +25,7 @@ mod network;
 mod request;
 mod session;
 mod stream;
+mod task;
 
 pub use container::*;
 pub use frame::*;
@@ -30,10 +33,11 @@ pub use network::*;
 pub use request::*;
 pub use session::*;
 pub use stream::*;
+pub use task::*;
 
-/// Sent in every frame. A snapshot holds a guest-init, which later releases
-/// must talk to, and the encoding is positional: so change no message, and add
-/// variants only at the end.
+/// Sent in every frame but those of a [`Task`]. A snapshot holds a guest-init,
+/// which later releases must talk to, and the encoding is positional: so change
+/// no message. Add a variant only at the end of an enum that is `non_exhaustive`.
 pub const VERSION: u16 = 1;
 
 /// The vsock port on which guest-init listens.

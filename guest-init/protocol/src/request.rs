@@ -20,7 +20,7 @@ pub enum Request {
     Exec { id: String, process: Box<Process> },
     /// Signals the container's first process, or all of its processes.
     Signal { id: String, signal: i32, all: bool },
-    /// Freezes the container, and replies once it is frozen.
+    /// Freezes the container, and replies once none of its own code can run.
     Pause { id: String },
     /// Thaws the container.
     Resume { id: String },
@@ -32,7 +32,7 @@ pub enum Request {
     Update { id: String, resources: Resources },
     /// Makes the guest's network match. Send the whole of it after any change.
     SetNetwork(Network),
-    /// Sets the wall clock, as time since the Unix epoch.
+    /// Corrects the wall clock, to this time since the Unix epoch.
     SetClock(Duration),
     /// Serves DNS on 127.0.0.11 while this connection lasts, by passing each
     /// query to the host.

@@ -105,7 +105,10 @@ impl Session {
             backlog.change(|backlog| backlog.ended = true);
         }
         for (_, thread) in self.outputs.into_values() {
-            let _ = thread.join();
+            // Output has been lost, so no exit status would be true.
+            thread
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         }
         result
     }

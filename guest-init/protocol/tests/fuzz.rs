@@ -1,19 +1,16 @@
 //! The host's end of the protocol, against a guest that sends anything.
 
-#[path = "../../../vmm/src/fuzz.rs"]
-mod fuzz;
-
 use std::fmt::Debug;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::thread;
 
-use fuzz::{Rng, bytes, number, pick};
+use runxc_fuzz::{self as fuzz, Input, bytes, number, pick};
 use runxc_protocol::*;
 
-fn reply(rng: &mut Rng) -> Reply {
-    let process = |rng: &mut Rng| ProcessInfo {
+fn reply(rng: &mut Input) -> Reply {
+    let process = |rng: &mut Input| ProcessInfo {
         pid: number(rng) as u32,
         parent: 0,
         uid: 0,
@@ -28,7 +25,7 @@ fn reply(rng: &mut Rng) -> Reply {
     }
 }
 
-fn event(rng: &mut Rng) -> FromProcess {
+fn event(rng: &mut Input) -> FromProcess {
     let most = pick(rng, &[10, 10, MAX_CHUNK]);
     let stream = if rng.u8(..50) == 0 {
         number(rng) as u32
@@ -46,7 +43,7 @@ fn event(rng: &mut Rng) -> FromProcess {
 }
 
 /// Both decoders must agree on a damaged frame.
-fn damage<M: Message + Debug + PartialEq>(rng: &mut Rng, message: M) -> Option<M> {
+fn damage<M: Message + Debug + PartialEq>(rng: &mut Input, message: M) -> Option<M> {
     let mut frame = encode(&message).unwrap();
     assert_eq!(decode(&frame).unwrap(), Some((message, frame.len())));
     fuzz::mutate(rng, &mut frame);
@@ -69,6 +66,8 @@ fn fuzz_frames() {
         let (reply, event) = (reply(rng), event(rng));
         damage(rng, query);
         damage(rng, event);
+        let progress = Progress::Left(number(rng));
+        damage(rng, progress);
         if let Some(Reply::Failed(failure)) = damage(rng, reply) {
             assert!(!failure.to_string().contains(char::is_control));
         }

@@ -10,7 +10,6 @@ mod options;
 mod paths;
 mod shared_tmpfs;
 
-use std::fs;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
@@ -26,9 +25,7 @@ use rustix::process::{chdir, chroot, fchdir, pivot_root};
 
 use self::mounts::{Pending, clone_mount, destination, make_read_only, open_source};
 pub use self::shared_tmpfs::SharedTmpfs;
-use crate::cgroup::counter;
 use crate::process::OpenTerminal;
-use crate::sys;
 
 /// Where guest-init has the host's share.
 pub const SHARE: &str = "/share";
@@ -148,18 +145,5 @@ fn mask(path: &Path) -> rustix::io::Result<()> {
         Ok(_) => mount_bind("/dev/null", path),
         Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) => Ok(()),
         Err(error) => Err(error),
-    }
-}
-
-/// Waits until the host has every write. Only shared mappings leave any behind, and a sync makes
-/// the host flush whole file systems, so it is skipped when no page is waiting.
-pub fn write_back() {
-    let is_clean = |vmstat: String| {
-        let keys = ["nr_dirty", "nr_writeback", "nr_writeback_temp"];
-        keys.iter().all(|key| counter(&vmstat, key) == 0)
-    };
-    let exact = sys::set("/proc/sys/vm/stat_refresh", 1).is_ok();
-    if !(exact && fs::read_to_string("/proc/vmstat").is_ok_and(is_clean)) {
-        rustix::fs::sync();
     }
 }

@@ -63,7 +63,8 @@ impl Tmpfs {
 
 impl Drop for Tmpfs {
     fn drop(&mut self) {
+        // It fails if the mount did. Any other failure shows in the next step.
         let _ = unmount(&self.0, UnmountFlags::DETACH);
-        let _ = fs::remove_dir(&self.0);
+        crate::sys::log_failure("remove a shared tmpfs", fs::remove_dir(&self.0));
     }
 }

@@ -5,58 +5,67 @@ use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use runxc_protocol::{Failure, Reply, send};
 use rustix::event::PollFlags;
 
 use super::errands::Errand;
 use super::stream::Stream;
 use super::{Duties, Session};
+use crate::files;
 use crate::sys::{self, check};
 
-const CLOSE_KEPT_FILES: &str = "/sys/module/fuse/parameters/pause_keeping";
+/// How long the system calls that are under way may take.
+const FREEZE_LIMIT: Duration = Duration::from_secs(20);
+/// How long to wait for memory after running out.
+const BACK_OFF: Duration = Duration::from_millis(100);
 
 impl Session<'_> {
+    /// Whatever goes wrong with a request, the container goes on. An error is that of its own
+    /// connection.
     pub(super) fn run_errands(&mut self, duties: Duties) -> Result<()> {
         for errand in duties.errands.take() {
             match errand {
                 Errand::Suspend { connection, freeze } => {
-                    if freeze {
-                        duties.cgroup.freeze(true)?;
-                    }
-                    // The copy would not hear of changes to them.
-                    sys::set(CLOSE_KEPT_FILES, 1)?;
-                    let moved = self.suspend(connection, duties)?;
+                    let moved = self.suspend(connection, freeze, duties)?;
                     // The copy of a paused container runs.
                     if freeze || moved {
-                        duties.cgroup.freeze(false)?;
+                        sys::log_failure("thaw a container", duties.cgroup.thaw());
                     }
                     if moved {
                         send(&mut self.connection, &Reply::Done)?;
                     }
                 }
-                Errand::Attach(mut connection) => {
-                    let refusal = Failure::new("the container has not been moved");
-                    let _ = send(&mut connection, &Reply::Failed(refusal));
-                }
+                Errand::Attach(connection) => refuse(connection, "has not been moved"),
             }
         }
         Ok(())
     }
 
     /// Returns whether this VM has turned out to be the copy.
-    fn suspend(&mut self, mut request: File, duties: Duties) -> Result<bool> {
+    fn suspend(&mut self, mut request: File, freeze: bool, duties: Duties) -> Result<bool> {
+        let prepare = || {
+            ensure!(
+                !freeze || duties.cgroup.freeze(FREEZE_LIMIT)?,
+                "a process of the container does not stop; it may be waiting for a volume"
+            );
+            files::close_kept()
+        };
+        if let Err(error) = prepare() {
+            sys::reply(&mut request, &Reply::Failed(sys::failure(&error)));
+            return Ok(false);
+        }
         if send(&mut request, &Reply::Done).is_ok() {
-            sys::wait_for(request.as_fd(), PollFlags::IN, None)?;
+            is_ready(&request, PollFlags::IN, None);
         }
         // The VMM resets connections in the order of their age, so ours has gone by now.
-        let at_once = Some(Duration::ZERO);
-        if !sys::wait_for(self.connection.as_fd(), PollFlags::RDHUP, at_once)? {
+        if !is_ready(self.connection, PollFlags::RDHUP, Some(Duration::ZERO)) {
             return Ok(false);
         }
         let successor = loop {
-            if let Errand::Attach(connection) = duties.errands.wait()? {
-                break connection;
+            match duties.errands.wait()? {
+                Errand::Attach(connection) => break connection,
+                Errand::Suspend { connection, .. } => refuse(connection, "is still arriving"),
             }
         };
         let (new, old) = (successor.as_raw_fd(), self.connection.as_raw_fd());
@@ -66,4 +75,19 @@ impl Session<'_> {
         self.streams.values_mut().for_each(Stream::renew_window);
         Ok(true)
     }
+}
+
+/// poll(2) fails only for lack of memory, and neither answer would be safe to guess.
+fn is_ready(connection: &File, events: PollFlags, limit: Option<Duration>) -> bool {
+    loop {
+        match sys::wait_for(connection.as_fd(), events, limit) {
+            Ok(is_ready) => return is_ready,
+            Err(_) => std::thread::sleep(BACK_OFF),
+        }
+    }
+}
+
+fn refuse(mut connection: File, why: &str) {
+    let refusal = Failure::new(format!("the container {why}"));
+    sys::reply(&mut connection, &Reply::Failed(refusal));
 }

@@ -1,0 +1,48 @@
+//! Carries out the host's tasks, and tells it how they go.
+
+use std::fs::File;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use runxc_protocol::{Progress, Task, send};
+
+use crate::files::{self, MappedFiles, OnProgress};
+use crate::{container, sys};
+
+const REPORT_PERIOD: Duration = Duration::from_millis(250);
+
+pub fn answer(task: Task, connection: &mut File) {
+    let mut reported = Instant::now();
+    let mut on_progress = |left| {
+        if reported.elapsed() > REPORT_PERIOD {
+            reported = Instant::now();
+            send(connection, &Progress::Left(left))?;
+        }
+        Ok(())
+    };
+    let outcome = match carry_out(task, &mut on_progress) {
+        Ok(()) => Progress::Done,
+        Err(error) => Progress::Failed(sys::failure(&error)),
+    };
+    sys::reply(connection, &outcome);
+}
+
+fn carry_out(task: Task, on_progress: OnProgress) -> Result<()> {
+    match task {
+        Task::WriteBack => files::write_back_with_progress(on_progress),
+        Task::NoteMappedFiles { id } => {
+            let container = container::find(&id)?;
+            let noted = MappedFiles::note(&container.cgroup().pids()?, on_progress)?;
+            *sys::lock(&container.mapped_files) = noted;
+            files::close_kept()
+        }
+        Task::RefreshFiles { id } => {
+            let container = container::find(&id)?;
+            let noted = std::mem::take(&mut *sys::lock(&container.mapped_files));
+            noted.check(on_progress)?;
+            files::close_kept()?;
+            files::drop_cached(&container.cgroup().pids()?)
+        }
+        _ => bail!("this guest-init does not know the task"),
+    }
+}
