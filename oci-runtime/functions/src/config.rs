@@ -275,4 +275,14 @@ ready = "/up"
         }
         assert!(parse("").unwrap_err().to_string().contains("has no"));
     }
+
+    #[test]
+    fn fuzz_functions_toml() {
+        runxc_fuzz::run(3000, |rng| {
+            let text = runxc_fuzz::mutate_text(rng, VERSION_1);
+            if let Err(error) = Config::parse(text, Path::new("/etc/fn.toml")) {
+                assert!(error.to_string().starts_with("/etc/fn.toml"), "{error}");
+            }
+        });
+    }
 }

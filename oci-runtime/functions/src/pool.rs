@@ -1,6 +1,6 @@
 //! The clones of one function. They are made when requests need them, and dropped when idle.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::Instant;
 
 use runxc_lifecycle::{Bridge, Instance, Nursery};
@@ -24,6 +24,8 @@ pub struct Pool {
     pub counters: Counters,
     /// One for each request that may be in a clone.
     places: Arc<Semaphore>,
+    /// One for each clone that may exist, from before its start until its VM has gone.
+    slots: Arc<Semaphore>,
     /// Those that take further requests.
     members: Mutex<Vec<Member>>,
 }
@@ -39,6 +41,12 @@ struct Member {
 struct Worker {
     started: watch::Sender<Option<Result<Arc<Instance>, String>>>,
     idle_connections: Mutex<Vec<Connection>>,
+    slot: OnceLock<Arc<Slot>>,
+}
+
+/// A clone's part of `max_instances`.
+struct Slot {
+    _permit: OwnedSemaphorePermit,
     _counted: Counted,
 }
 
@@ -66,6 +74,7 @@ impl Pool {
         let [each, most] = [function.concurrency, function.max_instances].map(|n| n.get());
         Arc::new(Self {
             places: Arc::new(Semaphore::new(usize::from(each) * usize::from(most))),
+            slots: Arc::new(Semaphore::new(most.into())),
             members: Mutex::default(),
             name,
             function,
@@ -115,21 +124,46 @@ impl Pool {
         let worker = Arc::new(Worker {
             started: watch::Sender::new(None),
             idle_connections: Mutex::default(),
-            _counted: Counted::new(&self.counters.instances).0,
+            slot: OnceLock::new(),
         });
         let (pool, weak) = (self.clone(), Arc::downgrade(&worker));
-        spawn_blocking(move || {
-            let started = pool.spawn(weak.clone());
-            if let Some(worker) = weak.upgrade() {
-                worker.started.send_replace(Some(started));
+        let started = worker.started.subscribe();
+        tokio::spawn(async move {
+            if let Some(slot) = pool.take_slot(started).await {
+                spawn_blocking(move || pool.start(&weak, slot));
             }
         });
         worker
     }
 
-    fn spawn(self: &Arc<Self>, worker: Weak<Worker>) -> Result<Arc<Instance>, String> {
+    /// Waits for an abandoned clone to go, if need be. `None` if the worker is dropped meanwhile.
+    async fn take_slot<T>(&self, mut started: watch::Receiver<T>) -> Option<Arc<Slot>> {
+        tokio::select! {
+            biased;
+            _ = started.changed() => None,
+            permit = self.slots.clone().acquire_owned() => Some(Arc::new(Slot {
+                _permit: permit.ok()?,
+                _counted: Counted::new(&self.counters.instances).0,
+            })),
+        }
+    }
+
+    fn start(self: &Arc<Self>, worker: &Weak<Worker>, slot: Arc<Slot>) {
+        let started = self.spawn(worker.clone(), slot.clone());
+        if let Some(worker) = worker.upgrade() {
+            worker.slot.get_or_init(|| slot);
+            worker.started.send_replace(Some(started));
+        }
+    }
+
+    fn spawn(
+        self: &Arc<Self>,
+        worker: Weak<Worker>,
+        slot: Arc<Slot>,
+    ) -> Result<Arc<Instance>, String> {
         let (pool, start) = (self.clone(), Instant::now());
         let on_end = move |reason| {
+            drop(slot);
             // Without a worker, it was killed on purpose.
             if let Some(worker) = worker.upgrade() {
                 pool.counters.crashes.inc();

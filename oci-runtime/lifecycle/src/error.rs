@@ -29,11 +29,12 @@ pub enum Error {
     Refused { field: String, reason: String },
     #[error("{what}: {cause}")]
     Io { what: String, cause: io::Error },
-    /// A migration's last word was sent, and no answer came.
+    /// A migration was committed, and the destination did not say that the container runs.
     #[error(
         "it is not known whether container {id} runs at the destination ({cause}), so it stays \
-         paused here. Run `runxc state` there. If it is running, run `runxc delete --force {id}` \
-         here. If not, run `runxc delete --force` there, and then `runxc resume {id}` here"
+         paused here. Run `runxc state` there. If it is running, or has the annotation \
+         io.runxc.received, run `runxc delete --force {id}` here. If not, run \
+         `runxc delete --force` there, and then `runxc resume {id}` here"
     )]
     Unsettled { id: String, cause: String },
     /// The failure of a hook, a helper process, the VM or the guest.
@@ -107,4 +108,17 @@ pub(crate) fn printable(text: &str) -> String {
         }
     }
     shown
+}
+
+/// For a step whose failure leaves something behind, but must not stop the rest.
+pub(crate) fn warn_of<T>(result: Result<T>) {
+    if let Err(error) = result {
+        log::warn!("{error}");
+    }
+}
+
+#[test]
+fn a_monitor_s_text_is_bounded_and_escaped() {
+    assert_eq!(printable("a\x1b[2J\n"), "a\\u{1b}[2J\n");
+    assert_eq!(printable(&"x".repeat(99_999)).len(), 8192);
 }

@@ -6,6 +6,7 @@ use rustix::process::{self, Pid, WaitOptions};
 use rustix::termios::{self, OptionalActions, Termios};
 
 use crate::error::{Context, Result};
+use crate::report;
 use crate::sys::{fork, signals};
 
 /// Holds signals back until there is a stand-in to pass them to.
@@ -28,11 +29,16 @@ impl Foreground {
         loop {
             let ended = process::waitpid(Some(stand_in), WaitOptions::NOHANG);
             if let Some((_, status)) = ended.context("cannot wait for the container")? {
+                // It passes on every signal that it can catch, and reports its own faults.
+                if let Some(signal) = status.terminating_signal().map(signals::Name) {
+                    report::complain(format_args!("the stand-in was killed by {signal}"));
+                }
                 return Ok(fork::shell_status(status));
             }
             let received = self.0.next();
             let is_ours = received.signal == libc::SIGCHLD && !received.from_process;
             if let Some(signal) = signals::from_number(received.signal).filter(|_| !is_ours) {
+                // It fails only for a stand-in that has ended.
                 let _ = process::kill_process(stand_in, signal);
             }
         }
@@ -60,6 +66,7 @@ impl RawMode {
 
 impl Drop for RawMode {
     fn drop(&mut self) {
+        // It fails for a terminal that has hung up.
         let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &self.0);
     }
 }

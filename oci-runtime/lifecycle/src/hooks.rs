@@ -162,3 +162,17 @@ fn run_here(hook: &Hook, state: &State) -> io::Result<()> {
     let text = printable(String::from_utf8_lossy(&text).trim());
     Err(io::Error::other(format!("{status}, output: {text}")))
 }
+
+#[test]
+fn a_relative_path_or_a_timeout_of_zero_is_refused() {
+    let refusal = |hook| {
+        let hooks = serde_json::json!({"poststop": [{"path": "/bin/true"}, hook]});
+        let checked = check(&serde_json::from_value(hooks).unwrap());
+        checked.unwrap_err().to_string()
+    };
+    assert_eq!(
+        refusal(serde_json::json!({"path": "true"})),
+        "invalid hooks.poststop[1]: its path must be absolute"
+    );
+    assert!(refusal(serde_json::json!({"path": "/bin/true", "timeout": 0})).contains("above zero"));
+}

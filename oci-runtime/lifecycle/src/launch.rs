@@ -3,7 +3,6 @@
 //! A short-lived launcher enters what they have in common, and forks them. Each helper moves on
 //! only when the calling command says so, and exits if that command has gone.
 
-use std::fmt::Write;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -20,15 +19,18 @@ use crate::error::{Context, Error, Result};
 use crate::monitor::Monitor;
 use crate::stand_in::StandIn;
 use crate::store::FileId;
-use crate::sys::channel::Channel;
+use crate::sys::channel::{self, Channel};
 use crate::sys::fork;
 use crate::sys::process::Process;
+use crate::trace;
 
 #[derive(Debug, Serialize, Deserialize)]
 enum Report {
     /// A step is done. One that forks gives the new process.
     Done(Option<i32>),
     Warning(String),
+    /// For the trace.
+    Step(String),
     Failed(String),
 }
 
@@ -45,7 +47,11 @@ pub fn dialogue() -> Result<(Director, Helper)> {
 
 impl Director {
     pub fn proceed(&self, fd: Option<BorrowedFd>) -> Result<()> {
-        self.0.send_with(&(), fd).or_else(|_| self.done())
+        match self.0.send_with(&(), fd) {
+            // It has gone, and may have said why.
+            Err(error) if channel::is_closed(&error) => self.done().and(Err(gone())),
+            sent => sent.context("cannot reach a process of the container"),
+        }
     }
 
     pub fn done(&self) -> Result<()> {
@@ -63,6 +69,7 @@ impl Director {
             match self.0.receive() {
                 Ok(Report::Done(pid)) => return Ok(pid),
                 Ok(Report::Warning(message)) => log::warn!("{message}"),
+                Ok(Report::Step(name)) => trace::step(name),
                 Ok(Report::Failed(message)) => return Err(Error::Failed(message)),
                 Err(error) if error.kind() == io::ErrorKind::ConnectionReset => {}
                 Err(_) => return Err(gone()),
@@ -87,12 +94,26 @@ impl Helper {
     }
 
     pub fn warn(&self, message: String) {
-        let _ = self.0.send(&Report::Warning(message));
+        self.tell(&Report::Warning(message));
+    }
+
+    pub fn step(&self, name: &str) {
+        self.tell(&Report::Step(name.into()));
+    }
+
+    /// As [`done`](Self::done), for a helper that goes on without the command.
+    pub fn done_for_good(&self) {
+        self.tell(&Report::Done(None));
+    }
+
+    fn tell(&self, report: &Report) {
+        // If the command has gone, a helper that still needs it finds out when it next waits.
+        let _ = self.0.send(report);
     }
 
     /// Reports a failure, and returns the status to exit with.
     pub fn fail(&self, error: &Error) -> u8 {
-        let _ = self.0.send(&Report::Failed(
+        self.tell(&Report::Failed(
             error.to_string().chars().take(10_000).collect(),
         ));
         fork::FAILED
@@ -221,7 +242,7 @@ impl Launcher<'_> {
         keep.extend(self.monitor.iter().flat_map(Monitor::descriptors));
         keep.extend(self.joined.descriptors().chain([self.helper.as_fd()]));
         // SAFETY: this process uses nothing but `self` from here on.
-        let isolated = unsafe { fork::keep_only(&keep, None) };
+        let isolated = unsafe { fork::keep_only(&keep, self.stand_in.streams.errors()) };
         let Self {
             helper,
             joined,
@@ -274,16 +295,9 @@ pub fn unshare(kinds: UnshareFlags) -> Result<()> {
 pub fn map_ids(pid: i32, uids: &[LinuxIdMapping], gids: &[LinuxIdMapping]) -> Result<()> {
     let privileged = rustix::process::geteuid().is_root();
     for (kind, ranges) in [("uid", uids), ("gid", gids)] {
-        let mut text = String::new();
-        for range in ranges {
-            let _ = writeln!(
-                text,
-                "{} {} {}",
-                range.container_id(),
-                range.host_id(),
-                range.size()
-            );
-        }
+        let line =
+            |r: &LinuxIdMapping| format!("{} {} {}\n", r.container_id(), r.host_id(), r.size());
+        let text: String = ranges.iter().map(line).collect();
         let what = format!("cannot apply linux.{kind}Mappings");
         if privileged || matches!(ranges, [only] if only.size() == 1) {
             if !privileged && kind == "gid" {

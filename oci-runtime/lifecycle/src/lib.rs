@@ -9,6 +9,7 @@
 //! has several threads.
 
 mod cgroup;
+mod clock;
 mod clones;
 mod config;
 mod container;
@@ -24,12 +25,14 @@ mod migration;
 mod monitor;
 mod network;
 mod pod;
+mod report;
 #[expect(clippy::enum_variant_names)]
 mod seccomp;
 mod settings;
 mod stand_in;
 mod store;
 mod sys;
+mod trace;
 mod verbs;
 
 pub use cgroup::CgroupManager;
@@ -44,6 +47,7 @@ pub use kernels::{Kernel, Kernels};
 pub use migration::{Pass, Report, Strategy};
 pub use network::Bridge;
 pub use network::localhost::Catcher;
+pub use report::log_from_stand_ins;
 pub use runxc_protocol::{Bytes, ProcessInfo, Stats};
 pub use runxc_vmm::Processor;
 pub use settings::{Settings, parse_size};

@@ -72,7 +72,7 @@ impl Manifest {
 
 impl Container {
     /// Fails unless the container has its VM to itself.
-    pub(crate) fn manifest(&self, plan: &Plan) -> Result<Manifest> {
+    pub(crate) fn manifest(&self) -> Result<Manifest> {
         if !self.neighbours()?.is_empty() || !self.folder.network_socket().exists() {
             let reason = "a VM is saved whole, and only for the container that started it";
             return Err(Error::refused("saving or moving a pod", reason));
@@ -82,12 +82,15 @@ impl Container {
             guest_name: self.guest_name(),
             shape: self.vm()?.shape.clone(),
             stdio: self.record.stdio.clone(),
-            volumes: plan.volumes().map(|(place, _)| place.into()).collect(),
+            volumes: match &self.record.volumes {
+                Some(places) => places.clone(),
+                None => self.plan()?.volume_places(),
+            },
             updates: self.record.updates.clone(),
         })
     }
 
-    /// The plan that it was created from.
+    /// The plan that it was created from. This looks at each volume, and so may wait for one.
     pub(crate) fn plan(&self) -> Result<Plan> {
         let spec = self.folder.config()?;
         Plan::new(spec, &self.record.bundle, &Settings::default())
@@ -126,5 +129,15 @@ mod tests {
         assert!(refusal("\"version\": 1", "\"version\": 2").contains("reads version 1"));
         assert!(refusal("0123456789abcdef", "../../../../etc/").contains("no runxc wrote it"));
         assert!(refusal("113246208", "4096").contains("no runxc wrote it"));
+    }
+
+    #[test]
+    fn fuzz_manifest() {
+        runxc_fuzz::run(3000, |rng| {
+            if let Ok(manifest) = Manifest::parse(&runxc_fuzz::mutate_text(rng, VERSION_1)) {
+                assert!(!manifest.guest_name.contains(['/', '.']));
+                assert!(manifest.shape.host_memory() < 2 * MAX_RAM);
+            }
+        });
     }
 }

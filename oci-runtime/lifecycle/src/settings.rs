@@ -227,4 +227,13 @@ mod tests {
             assert_eq!(parse_size(text), None, "{text}");
         }
     }
+
+    #[test]
+    fn fuzz_settings() {
+        runxc_fuzz::run(3000, |rng| {
+            if let Err(error) = parse(runxc_fuzz::mutate_text(rng, WHOLE)) {
+                assert!(error.to_string().contains("f, line "), "{error}");
+            }
+        });
+    }
 }

@@ -24,6 +24,7 @@ use crate::sys::process::Process;
 pub const VERSION: u32 = 1;
 
 const RECORD: &str = "state.json";
+const STAGED: &str = "state.new";
 const CONFIG: &str = "config.json";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -49,6 +50,9 @@ pub struct Record {
     pub is_handed_over: bool,
     /// The addresses that its network namespace loses with it.
     pub departing: Addresses,
+    /// Where it has volumes mounted. The first release did not record that.
+    #[serde(default)]
+    pub volumes: Option<Vec<String>>,
 }
 
 /// The same in the records of all of a VM's containers.
@@ -73,10 +77,6 @@ impl FileId {
 }
 
 impl Record {
-    pub fn was_created_by_this_process(&self) -> bool {
-        Process::current().is_ok_and(|current| current == self.creator)
-    }
-
     pub fn current_status(&self) -> Status {
         let witness = match self.status {
             Status::Creating => Some(self.creator),
@@ -98,6 +98,16 @@ pub struct Folder {
 
 /// Keeps other commands from changing the container.
 pub struct Lock(#[expect(dead_code, reason = "closing it unlocks")] File);
+
+/// A record that is written, and that readers do not see yet.
+pub struct Staged(Folder);
+
+impl Staged {
+    pub fn publish(self) -> Result<()> {
+        let [staged, record] = [STAGED, RECORD].map(|name| self.0.path.join(name));
+        self.0.found(fs::rename(staged, record), "write")
+    }
+}
 
 impl Folder {
     pub fn new(root: &Path, id: &str) -> Result<Self> {
@@ -161,12 +171,15 @@ impl Folder {
     }
 
     /// Readers take no lock, and see the old record or the new one.
-    pub fn save(&self, record: &Record, _: &Lock) -> Result<()> {
-        let partial = self.path.join("state.new");
+    pub fn save(&self, record: &Record, lock: &Lock) -> Result<()> {
+        self.stage(record, lock)?.publish()
+    }
+
+    /// The part of a [`save`](Self::save) that needs space. No other may come before its end.
+    pub fn stage(&self, record: &Record, _: &Lock) -> Result<Staged> {
         let text = serde_json::to_vec(record).context("cannot encode the container's state")?;
-        let saved =
-            fs::write(&partial, text).and_then(|()| fs::rename(&partial, self.path.join(RECORD)));
-        self.found(saved, "write")
+        self.found(fs::write(self.path.join(STAGED), text), "write")?;
+        Ok(Staged(self.clone()))
     }
 
     /// Later changes to the bundle must not affect the container.
@@ -193,11 +206,12 @@ impl Folder {
 
     /// Removes only what runxc puts there: `--root` may have been given a folder of other things.
     pub fn remove(&self, _: &Lock) -> Result<()> {
-        let files = [CONFIG, "state.new", RECORD].map(|name| self.path.join(name));
+        let files = [CONFIG, STAGED, RECORD].map(|name| self.path.join(name));
         for path in [self.monitor_socket(), self.network_socket()]
             .iter()
             .chain(&files)
         {
+            // Not every container has each. One that stays shows in the next step.
             let _ = fs::remove_file(path);
         }
         self.found(fs::remove_dir(&self.path), "remove")

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{Write, stderr};
+use std::os::fd::AsFd;
 use std::sync::OnceLock;
 use std::time::SystemTime;
 
@@ -26,7 +27,11 @@ pub fn start(global: &Global) -> Result<()> {
         file: file.transpose()?,
         format: global.log_format,
     };
-    let _ = log::set_logger(LOGGER.get_or_init(|| logger));
+    let logger = LOGGER.get_or_init(|| logger);
+    log::set_logger(logger).map_err(anyhow::Error::msg)?;
+    if let Some(file) = &logger.file {
+        runxc_lifecycle::log_from_stand_ins(file.as_fd());
+    }
     log::set_max_level(if global.debug {
         LevelFilter::Debug
     } else {
@@ -39,6 +44,7 @@ pub fn start(global: &Global) -> Result<()> {
 pub fn fatal(error: &anyhow::Error) {
     log::error!("{error:#}");
     if LOGGER.get().is_none_or(|logger| logger.file.is_some()) {
+        // There is nowhere else to say it.
         let _ = stderr().write_all(format!("runxc: {error:#}\n").as_bytes());
     }
 }
@@ -69,6 +75,7 @@ impl Log for Logger {
             (LogFormat::Text, None) if level == "error" => format!("runxc: {message}\n"),
             (LogFormat::Text, None) => format!("runxc: {level}: {message}\n"),
         };
+        // A log that cannot be written is no reason for a command to fail.
         let _ = match self.file.as_ref() {
             Some(mut file) => file.write_all(line.as_bytes()),
             None => stderr().write_all(line.as_bytes()),

@@ -2,7 +2,7 @@
 //! waits for its own children. The two talk in lines of JSON, on the helper's descriptor 3.
 
 use std::io::{BufRead, BufReader, Write};
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -82,6 +82,13 @@ pub async fn call(order: &Order, stdio: [OwnedFd; 3]) -> Result<(i32, Notices)> 
     bail!("the shim's helper was killed")
 }
 
+/// Logs a line of the notices, if it is a stand-in's complaint.
+pub fn log_notice(id: &str, text: &str) {
+    if let Ok(Report::Warning(message)) = serde_json::from_str(text) {
+        log::warn!("{id}: {message}");
+    }
+}
+
 fn line(message: &impl Serialize) -> Result<Vec<u8>> {
     Ok([serde_json::to_vec(message)?, b"\n".into()].concat())
 }
@@ -97,7 +104,8 @@ pub fn run() -> Result<()> {
     let connection = unsafe { UnixStream::from_raw_fd(3) };
     fcntl_setfd(&connection, FdFlags::CLOEXEC)?;
     let shim = SHIM.get_or_init(|| Shim(connection));
-    let _ = log::set_logger(shim);
+    log::set_logger(shim).map_err(anyhow::Error::msg)?;
+    runxc_lifecycle::log_from_stand_ins(shim.0.as_fd());
     log::set_max_level(log::LevelFilter::Warn);
 
     let mut text = String::new();
@@ -160,6 +168,7 @@ struct Shim(UnixStream);
 
 impl Shim {
     fn tell(&self, report: &Report) {
+        // If the shim has gone, nobody is left to tell.
         let _ = line(report).map(|line| (&self.0).write_all(&line));
     }
 }

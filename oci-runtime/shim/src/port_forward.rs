@@ -6,11 +6,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tokio::net::{TcpListener, TcpStream, UnixStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::task::Task;
 
 /// After an error such as a lack of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// A quarter of a VM's connections: the rest are for the containers' streams and for requests.
+/// Further clients wait in the listener's queue.
+const MAX_CONNECTIONS: usize = 256;
 
 /// Lasts as long as the sandbox. A pod is of use without it.
 pub async fn start(sandbox: Arc<Task>) {
@@ -26,11 +31,16 @@ async fn listen(sandbox: Arc<Task>) -> Result<()> {
     let listener = TcpListener::from_std(listener)?;
     tokio::spawn(async move {
         let _catcher = catcher;
+        let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        let accept = async || {
+            let place = places.clone().acquire_owned().await?;
+            anyhow::Ok((listener.accept().await?.0, place))
+        };
         loop {
             tokio::select! {
                 _ = sandbox.first.wait() => return,
-                accepted = listener.accept() => match accepted {
-                    Ok((client, _)) => drop(tokio::spawn(relay(sandbox.clone(), client))),
+                accepted = accept() => match accepted {
+                    Ok((client, place)) => drop(tokio::spawn(relay(sandbox.clone(), client, place))),
                     Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
                 },
             }
@@ -39,7 +49,7 @@ async fn listen(sandbox: Arc<Task>) -> Result<()> {
     Ok(())
 }
 
-async fn relay(sandbox: Arc<Task>, mut client: TcpStream) -> Result<()> {
+async fn relay(sandbox: Arc<Task>, mut client: TcpStream, _: OwnedSemaphorePermit) -> Result<()> {
     let port = client.local_addr()?.port();
     let dialled = sandbox.with_container(move |container| container.dial(port));
     // A reset is the nearest thing to a refusal.

@@ -57,7 +57,9 @@ pub async fn serve(flags: &Flags) -> Result<()> {
 
     service.shutdown.notified().await;
     let _ = fs::remove_file(socket);
-    let _ = timeout(FAREWELL_LIMIT, events.flush()).await;
+    if timeout(FAREWELL_LIMIT, events.flush()).await.is_err() {
+        log::warn!("containerd has not taken the last events");
+    }
     let _ = timeout(FAREWELL_LIMIT, server.shutdown()).await;
     Ok(())
 }

@@ -83,6 +83,7 @@ impl Task {
         tokio::spawn(async move {
             // To the end, because Kubernetes must hear of an OOM kill before the exit.
             while let Ok(Some(line)) = notices.next_line().await {
+                helper::log_notice(&id, &line);
                 if line == OOM_NOTICE {
                     events.publish(TaskOOM {
                         container_id: id.clone(),

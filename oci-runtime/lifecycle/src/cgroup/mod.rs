@@ -1,6 +1,8 @@
 //! The container's cgroup on the host, which holds its stand-ins and the monitor that it started.
 
+mod oom;
 mod settings;
+mod subtree;
 mod systemd;
 
 use std::collections::BTreeMap;
@@ -12,7 +14,9 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
+pub use oom::OomKills;
 pub use settings::HostLimits;
+pub use subtree::Subtree;
 
 use crate::error::{Context, Error, Result};
 use crate::sys::{mount, privileges};
@@ -32,6 +36,8 @@ const V1_CONTROLLERS: [&str; 9] = [
     "name=systemd",
 ];
 const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a freeze waits for the system calls that are under way.
+const FREEZE_PATIENCE: Duration = Duration::from_secs(3);
 
 /// Who makes a container's cgroup.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -87,6 +93,7 @@ impl Cgroup {
             Err(error) if is_denied(&error) && !privileges::is_host_root() => {
                 log::debug!("running without a cgroup: {error}");
                 for folder in std::mem::take(&mut self.folders).values() {
+                    // Most were never made.
                     let _ = fs::remove_dir(folder);
                 }
                 Ok(())
@@ -180,11 +187,9 @@ impl Cgroup {
             };
         write(&request, value)?;
         let reached = || fs::read_to_string(&report).is_ok_and(|text| text.contains(done));
-        if frozen && !patiently(reached) {
-            self.set_frozen(false)?;
-            return Err(Error::Failed(
-                "the container's cgroup did not freeze".into(),
-            ));
+        // A thread that waits for a volume runs none of its own code again: it freezes on its way out.
+        if frozen && !within(FREEZE_PATIENCE, reached) {
+            log::debug!("a thread of the monitor is still in a system call");
         }
         Ok(())
     }
@@ -196,11 +201,7 @@ impl Cgroup {
     }
 
     pub fn members(&self) -> Vec<i32> {
-        let mut pids = Vec::new();
-        for folder in self.folders.values() {
-            let list = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
-            pids.extend(list.lines().filter_map(|line| line.parse::<i32>().ok()));
-        }
+        let mut pids: Vec<_> = self.folders.values().flat_map(|f| members_of(f)).collect();
         pids.sort_unstable();
         pids.dedup();
         pids
@@ -210,11 +211,12 @@ impl Cgroup {
     pub fn remove(&self) -> Result<()> {
         for folder in self.folders.values() {
             let mut result = Ok(());
-            patiently(|| {
+            within(PATIENCE, || {
                 result = fs::remove_dir(folder);
                 let busy = matches!(&result, Err(e) if e.kind() == io::ErrorKind::ResourceBusy);
                 if busy {
                     for pid in self.members().into_iter().filter_map(Pid::from_raw) {
+                        // One that outlives this keeps the cgroup, which is reported.
                         let _ = kill_process(pid, Signal::KILL);
                     }
                 }
@@ -231,6 +233,11 @@ impl Cgroup {
         }
         Ok(())
     }
+}
+
+fn members_of(folder: &Path) -> Vec<i32> {
+    let list = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
+    list.lines().filter_map(|line| line.parse().ok()).collect()
 }
 
 pub fn is_v2() -> bool {
@@ -317,10 +324,10 @@ fn is_denied(error: &Error) -> bool {
 }
 
 /// Polls until `done`, and says whether that came in time.
-fn patiently(mut done: impl FnMut() -> bool) -> bool {
+fn within(limit: Duration, mut done: impl FnMut() -> bool) -> bool {
     let start = Instant::now();
     while !done() {
-        if start.elapsed() > PATIENCE {
+        if start.elapsed() > limit {
             return false;
         }
         std::thread::sleep(Duration::from_millis(1) + start.elapsed() / 4);

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use serde::{Deserialize, Serialize};
 
-use super::{UNIFIED, is_v2, membership_in, patiently};
+use super::{PATIENCE, UNIFIED, is_v2, membership_in, within};
 use crate::error::{Context, Error, Result};
 use crate::sys::privileges;
 
@@ -61,7 +61,7 @@ impl Scope {
         // The reply only says that the job is queued.
         let hierarchy = if is_v2() { UNIFIED } else { "name=systemd" };
         let mut path = None;
-        patiently(|| {
+        within(PATIENCE, || {
             let text = std::fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
             let current = membership_in(&text, hierarchy);
             path = current
@@ -81,7 +81,9 @@ impl Scope {
     /// Waits until the unit's name is free again. An empty scope goes by itself.
     pub fn stop(&self) {
         if self.run(self.call("StopUnit", "ss").arg("replace")).is_ok() {
-            patiently(|| self.run(&mut self.call("GetUnit", "s")).is_err());
+            within(PATIENCE, || {
+                self.run(&mut self.call("GetUnit", "s")).is_err()
+            });
         }
     }
 

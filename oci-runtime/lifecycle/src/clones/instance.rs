@@ -5,13 +5,13 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::thread;
 
-use runxc_protocol::{Request, Session};
+use runxc_protocol::{Request, Session, Task};
 
-use super::Nursery;
-use super::process::Order;
+use super::{NAME, Nursery, lock};
 use crate::error::{Context, Error, Result};
-use crate::monitor::{self, Client, TIME_LIMIT};
+use crate::monitor::{self, Client, Patience, TIME_LIMIT, loss_warning};
 use crate::network::{Bridge, Lease};
+use crate::report::complain;
 
 /// It is killed when dropped.
 pub struct Instance {
@@ -54,13 +54,18 @@ impl Instance {
         let mut connection = self.monitor.guest(TIME_LIMIT)?;
         let answer = monitor::call(&mut connection, &request(self.serial)?);
         answer.map_err(|error| self.monitor.explain(error))?;
+        lock(&self.nursery.vms).insert(self.serial, self.monitor.clone());
+        let monitor = Arc::downgrade(&self.monitor);
         let attend = || {
             let mut session = Session::new(connection)?;
             session.output(1, Log)?;
             thread::Builder::new().spawn(move || {
                 on_end(match session.wait(|| {}) {
                     Ok(exit) => format!("its command exited with status {}", exit.status()),
-                    Err(_) => "its VM ended".to_owned(),
+                    Err(_) => match monitor.upgrade().as_deref().and_then(Client::fate) {
+                        Some(fate) => format!("its VM ended: {}", Error::from(fate)),
+                        None => "its VM ended".to_owned(),
+                    },
                 });
             })
         };
@@ -70,8 +75,34 @@ impl Instance {
 
 impl Drop for Instance {
     fn drop(&mut self) {
+        let (nursery, serial) = (self.nursery.clone(), self.serial);
+        let running = lock(&nursery.vms).remove(&serial);
+        let written_back = running.filter(|_| nursery.has_writable_volume).map(|vm| {
+            thread::Builder::new().spawn(move || {
+                write_back(&vm);
+                nursery.end(serial);
+            })
+        });
         // A monitor that the guest has taken over would not end by itself.
-        let _ = self.nursery.channel.send(&Order::End(self.serial));
+        if !matches!(written_back, Some(Ok(_))) {
+            self.nursery.end(serial);
+        }
+    }
+}
+
+/// Freezes a clone that is to be killed, and gets what it has stored to the host.
+pub(super) fn write_back(vm: &Client) {
+    let written = vm.guest(Patience::BRIEF.idle).and_then(|mut connection| {
+        match monitor::call(&mut connection, &Request::Pause { id: NAME.into() }) {
+            // Its command has ended, which wrote everything back.
+            Err(Error::Failed(reason)) if reason.starts_with("container not running") => Ok(true),
+            paused => paused.and_then(|_| vm.perform(&Task::WriteBack, Patience::BRIEF)),
+        }
+    });
+    if let Err(error) = written
+        && vm.fate().is_none()
+    {
+        complain(loss_warning(NAME, &error));
     }
 }
 

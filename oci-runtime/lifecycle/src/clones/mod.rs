@@ -7,13 +7,15 @@ mod instance;
 mod layers;
 mod process;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use runxc_protocol::{self as protocol, Descriptor, Request};
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 
 pub use self::instance::Instance;
 use self::process::Order;
@@ -22,16 +24,23 @@ use crate::error::{Context, Error, Result};
 use crate::hooks::Stage;
 use crate::monitor::{self, Client, TIME_LIMIT};
 use crate::network::Bridge;
+use crate::sys::caller::{self, Caller};
 use crate::sys::channel::Channel;
-use crate::sys::{fork, privileges};
-use crate::{Settings, manifest};
+use crate::sys::{fork, privileges, signals};
+use crate::{Settings, clock, manifest};
 
 /// The container's name in each guest.
 const NAME: &str = "function";
 
+impl caller::Answer for Result<u64, String> {}
+
 pub struct Nursery {
-    channel: Channel,
-    turn: Mutex<()>,
+    caller: Caller,
+    pid: Pid,
+    /// By serial number, those whose guests run.
+    vms: Arc<Mutex<BTreeMap<u64, Arc<Client>>>>,
+    /// Whether what a VM writes can outlive it.
+    has_writable_volume: bool,
     guest: protocol::Container,
     ram: u64,
 }
@@ -59,15 +68,17 @@ impl Nursery {
         guest.process.stdio.descriptors = streams.into();
 
         let (channel, other_end) = Channel::pair().context("cannot make a socket")?;
-        let ram = shape.ram;
+        let (ram, has_writable_volume) = (shape.ram, plan.has_writable_volume());
         let process = process::Process::prepare(other_end, plan, shape, scratch, &settings)?;
-        fork::fork(|| process.run()).context("cannot fork")?;
+        let pid = fork::fork(|| process.run()).context("cannot fork")?;
         channel
             .set_time_limit(TIME_LIMIT)
             .context("cannot set a time limit")?;
         Ok(Arc::new(Self {
-            channel,
-            turn: Mutex::new(()),
+            caller: Caller::new(channel),
+            pid,
+            vms: Arc::default(),
+            has_writable_volume,
             guest,
             ram,
         }))
@@ -80,6 +91,8 @@ impl Nursery {
         bridge: Option<&Arc<Bridge>>,
         on_end: impl FnOnce(String) + Send + 'static,
     ) -> Result<Instance> {
+        let vms = self.vms.clone();
+        clock::follow(move || lock(&vms).values().cloned().collect())?;
         let mut instance = self.fork_monitor()?;
         instance.monitor.hold()?;
         instance.join(bridge)?;
@@ -98,6 +111,7 @@ impl Nursery {
         let file = File::from(file.context("cannot make a template")?);
         let _suspension = template.monitor.suspend(NAME.into(), true)?;
         template.monitor.save(&file, self.ram, Vec::new())?;
+        lock(&self.vms).clear();
         self.order(&Order::Keep, Some(file.as_fd())).map(drop)
     }
 
@@ -125,23 +139,42 @@ impl Nursery {
     }
 
     fn order(&self, order: &Order, fd: Option<BorrowedFd>) -> Result<u64> {
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
-        let answer = self
-            .channel
-            .send_with(order, fd)
-            .and_then(|()| self.channel.receive());
-        let answer: Result<u64, String> =
-            answer.context("the process that makes clones has failed")?;
-        answer.map_err(Error::Failed)
+        let answer: (Result<u64, String>, _) = self.caller.call(order, fd).map_err(|error| {
+            let cause = self.cause_of_end().unwrap_or_else(|| error.to_string());
+            Error::Failed(format!("the process that makes clones has failed: {cause}"))
+        })?;
+        answer.0.map_err(Error::Failed)
+    }
+
+    fn cause_of_end(&self) -> Option<String> {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        let status = self
+            .is_lost()
+            .then(|| waitid(WaitId::Pid(self.pid), options))?;
+        let signal = signals::Name(status.ok()??.terminating_signal()?);
+        Some(format!("it was killed by {signal}"))
     }
 
     /// Kills every VM, and returns once nothing is left of them.
     pub fn close(&self) -> Result<()> {
+        let vms = std::mem::take(&mut *lock(&self.vms));
+        if self.has_writable_volume {
+            vms.values().for_each(|vm| instance::write_back(vm));
+        }
         self.order(&Order::Close, None).map(drop)
+    }
+
+    fn end(&self, serial: u64) {
+        // A nursery that has gone has taken its VMs along.
+        let _ = self.caller.channel.send(&Order::End(serial));
     }
 
     /// Whether no clone can be made any more, because the process that forks them has ended.
     pub fn is_lost(&self) -> bool {
-        self.channel.send(&Order::End(0)).is_err()
+        self.caller.channel.send(&Order::End(0)).is_err()
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
 
 use runxc_vmm::Snapshot;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -12,11 +11,12 @@ use rustix::thread::{UnshareFlags, move_into_link_name_space};
 use serde::{Deserialize, Serialize};
 
 use super::{NAME, layers};
-use crate::cgroup::{Cgroup, CgroupManager, HostLimits};
+use crate::cgroup::{Cgroup, HostLimits, Subtree};
 use crate::config::{Plan, Shape};
 use crate::error::{Context, Error, Result};
 use crate::launch::unshare;
-use crate::monitor::{Guest, Hardware, Monitor};
+use crate::monitor::{Guest, Hardware, LastWords, Monitor};
+use crate::report::complain;
 use crate::stand_in::Sources;
 use crate::sys::channel::Channel;
 use crate::sys::{fork, signals};
@@ -45,6 +45,8 @@ pub struct Process {
     /// By serial number.
     children: BTreeMap<u64, Child>,
     serial: u64,
+    /// Where the children's cgroups go. `None` once it is closed.
+    cgroups: Option<Subtree>,
 }
 
 struct Child {
@@ -71,6 +73,7 @@ impl Process {
             snapshot: None,
             children: BTreeMap::new(),
             serial: 0,
+            cgroups: None,
         })
     }
 
@@ -79,7 +82,7 @@ impl Process {
         let mut keep = vec![self.channel.as_fd(), self.kvm.as_fd()];
         keep.extend(self.kernel.iter().flat_map(Guest::descriptors));
         // SAFETY: this process uses nothing but `self` from here on.
-        let isolated = unsafe { fork::keep_only(&keep, None) };
+        let isolated = unsafe { fork::keep_only(&keep, Some(rustix::stdio::stderr())) };
         let ready = isolated.context("cannot close inherited descriptors");
         let ready = ready
             .and_then(|()| self.isolate())
@@ -91,7 +94,7 @@ impl Process {
                     continue;
                 }
                 (Order::Close, ..) => {
-                    self.end_all();
+                    self.clean_up();
                     Ok(())
                 }
                 (_, _, Err(reason)) => Err(Error::Failed(reason.clone())),
@@ -102,18 +105,19 @@ impl Process {
             let answer = answer
                 .map(|()| self.serial)
                 .map_err(|error| error.to_string());
+            // If the caller has gone, there is no next order.
             let _ = self.channel.send(&answer);
         }
-        self.end_all();
+        self.clean_up();
         0
     }
 
     /// The monitors share these namespaces, in which they can make nothing. Returns the PID namespace.
     fn isolate(&mut self) -> Result<File> {
-        let _ = rustix::thread::set_name(c"runxc:nursery");
-        let _ = rustix::process::setsid();
+        fork::detach_as(c"runxc:nursery");
         // It must outlive its caller, who may take a signal as word to finish its work.
         signals::block_all();
+        self.cgroups = Some(Subtree::make()?);
         unshare(
             UnshareFlags::NEWNS
                 | UnshareFlags::NEWNET
@@ -152,6 +156,13 @@ impl Process {
         Ok(())
     }
 
+    fn clean_up(&mut self) {
+        self.end_all();
+        if let Some(Err(error)) = self.cgroups.take().map(|cgroups| cgroups.remove()) {
+            complain(error);
+        }
+    }
+
     fn end_all(&mut self) {
         self.children.values().for_each(Child::kill);
         std::mem::take(&mut self.children)
@@ -161,8 +172,13 @@ impl Process {
 
     fn fork(&mut self, holder: Channel, own_pids: &File) -> Result<()> {
         self.serial += 1;
-        let name = format!("runxc-clone-{}-{}", std::process::id(), self.serial);
-        let cgroup = Cgroup::locate(CgroupManager::Cgroupfs, Some(Path::new(&name)), &name)?;
+        let cgroups = self.cgroups.as_ref().ok_or(Error::NotRunning)?;
+        let cgroup = cgroups.child(&format!(
+            "runxc-clone-{}-{}",
+            std::process::id(),
+            self.serial
+        ));
+        let last_words = LastWords::new().context("cannot make a buffer")?;
         let kernel = self.kernel.take();
         let guest = kernel.or(self.snapshot.as_ref().map(Guest::Snapshot));
         let guest = guest.ok_or_else(|| Error::Failed("there is no template".into()))?;
@@ -178,7 +194,7 @@ impl Process {
         let forked = fork::fork(|| match self.surround(cgroup.clone()) {
             Ok(tree) => {
                 hardware.tree = Some((NAME, tree));
-                Monitor::held_by(holder, hardware).run()
+                Monitor::held_by(holder, hardware, last_words).run()
             }
             Err(error) => Monitor::fail(&holder, &error),
         });
@@ -210,11 +226,16 @@ impl Process {
 
 impl Child {
     fn kill(&self) {
+        // It fails only for one that has ended.
         let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
     }
 
     fn reap(self) {
+        // How it ended, its holder finds out.
         let _ = fork::wait(self.pid);
-        let _ = self.cgroup.remove();
+        if self.cgroup.has_met_oom_killer() {
+            complain("a clone's monitor was killed by the host's OOM killer");
+        }
+        self.cgroup.remove().unwrap_or_else(complain);
     }
 }

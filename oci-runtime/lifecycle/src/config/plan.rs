@@ -43,6 +43,23 @@ impl Plan {
         })
     }
 
+    pub fn volume_places(&self) -> Vec<String> {
+        self.volumes().map(|(place, _)| place.into()).collect()
+    }
+
+    pub fn has_writable_volume(&self) -> bool {
+        let mut all = self.mounts.iter();
+        all.any(|step| {
+            matches!(
+                step,
+                HostMount::Volume {
+                    read_only: None,
+                    ..
+                }
+            )
+        })
+    }
+
     /// The container under its name in a VM, with namespaces of its own and no descriptors.
     pub fn for_guest(&self, name: &str, vm: &Shape) -> Result<protocol::Container> {
         let profile = self

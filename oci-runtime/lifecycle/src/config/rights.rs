@@ -100,6 +100,11 @@ mod tests {
 
         assert!(all.serve(&fixed) && owner.serve(&fixed));
         assert!(!fixed.serve(&all) && !fixed.serve(&owner));
+        let groups = vec![9];
+        assert!(!fixed.serve(&Rights {
+            groups,
+            ..fixed.clone()
+        }));
         assert!(!fixed.serve(&rights(8, CapabilitySet::empty(), true)));
     }
 }

@@ -188,3 +188,29 @@ fn the_settings_give_defaults_and_can_forbid_annotations() {
     let error = shape("annotations/io.runxc.mode", json!("ring0")).unwrap_err();
     assert!(error.to_string().contains("allowed_annotations"), "{error}");
 }
+
+/// A configuration is planned or refused, and a plan fits the protocol.
+#[test]
+fn fuzz_config_json() {
+    let mut config: Value =
+        serde_json::from_str(include_str!("../../../../tests/src/config.json")).unwrap();
+    config["root"]["path"] = json!("/usr");
+    config["process"]["args"] = json!(["true"]);
+    config["annotations"] = json!({"io.runxc.mode": "ring3", "io.runxc.max-memory": "1g"});
+    config["linux"]["resources"] = json!({
+        "memory": {"limit": 67108864, "swap": 134217728},
+        "cpu": {"quota": 150000, "period": 100000, "shares": 512, "cpus": "0-1,3"},
+        "pids": {"limit": 99},
+    });
+    let (config, settings) = (config.to_string(), Settings::default());
+    let planned = |text: &[u8]| {
+        let plan = Plan::new(parse(text, "config.json")?, Path::new("/"), &settings)?;
+        plan.for_guest("name", &Shape::of(&plan, &settings)?)
+    };
+    planned(config.as_bytes()).unwrap();
+    runxc_fuzz::run(2000, |rng| {
+        if let Ok(container) = planned(&runxc_fuzz::mutate_text(rng, &config)) {
+            runxc_protocol::encode(&runxc_protocol::Request::Create(container.into())).unwrap();
+        }
+    });
+}

@@ -4,11 +4,11 @@
 //! |---|---|
 //! | `Offer` | Checks it, and makes a blank VM. `Ready` |
 //! | Batches of memory, then `Sync`, for as many passes as it takes | `Ready` |
-//! | Pauses the VM. The last batches | Fills the VM. `Ready` |
-//! | Commits to staying paused. `Go` | Starts the VM. `Running` |
+//! | Freezes the container, has its files written back, and pauses the VM. The last batches | Fills the VM. `Ready` |
+//! | Commits to staying paused. `Go` | Starts the VM. `Running`, or `Failed` |
 //!
-//! In place of any answer the receiver may say `Refused`, once it has removed its copy. The copy
-//! runs only after `Go`, and the source never runs after it unless it has heard `Refused`.
+//! Before `Go`, the receiver may say `Refused` in place of any answer, and the source runs on. The
+//! copy runs only after `Go`, and after it only a person lets the source run again.
 
 mod pace;
 mod receive;

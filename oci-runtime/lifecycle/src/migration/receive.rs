@@ -9,13 +9,15 @@ use crate::error::{Context, Error, Result};
 use crate::manifest::Manifest;
 use crate::monitor::{Client, Tray};
 use crate::network::identity;
+use crate::stand_in::sync_network;
 use crate::store::Lock;
 use crate::verbs::{Arrival, Options};
-use crate::{Container, Runtime};
+use crate::{Container, Runtime, trace};
 
 impl Runtime {
     /// Takes over the container that [`Container::send`] offers at the other end of `link`, which
-    /// must time out by itself. If that fails, nothing is left here.
+    /// must time out by itself. If that fails, nothing is left here, unless the container may have
+    /// run: its state then has the annotation `io.runxc.received`.
     pub fn receive(
         &self,
         id: &str,
@@ -23,33 +25,26 @@ impl Runtime {
         options: Options,
         link: impl Read + Write,
     ) -> Result<Container> {
-        let mut wire = Wire::new(link);
+        trace::begin("migrate receive", id);
+        let (mut wire, mut is_committed) = (Wire::new(link), false);
         let arrived = greet(&mut wire).and_then(|offer| {
             let manifest = Manifest::parse(offer.manifest.to_string().as_bytes())?;
             let arrival = Arrival {
                 manifest: &manifest,
                 snapshot: None,
                 check: &|plan| Storage::of(plan)?.check_against(&offer.storage),
-                fill: &mut |container, monitor, lock| {
-                    container.adopt_network(&offer, lock)?;
-                    fill(&mut wire, monitor)
-                },
+                prepare: &|container, lock| container.adopt_network(&offer, lock),
+                fill: &mut |monitor| fill(&mut wire, monitor).map(|()| is_committed = true),
             };
             self.make(id, bundle, options, Some(arrival))
         });
-        match &arrived {
-            Ok(_) => {
-                if let Err(error) = wire.send(&Message::Running) {
-                    log::warn!("the container runs here, but its source may not know: {error}");
-                }
-            }
-            Err(error) => {
-                // A refusal lets the source run on, so it needs the copy to be gone for certain.
-                let is_copy = |left: Container| left.record.was_created_by_this_process();
-                if !self.open(id).is_ok_and(is_copy) {
-                    let _ = wire.send(&Message::Refused(error.to_string()));
-                }
-            }
+        let told = wire.send(&match &arrived {
+            Ok(_) => Message::Running,
+            Err(error) if is_committed => Message::Failed(error.to_string()),
+            Err(error) => Message::Refused(error.to_string()),
+        });
+        if let (Ok(_), Err(error)) = (&arrived, told) {
+            log::warn!("the container runs here, but its source may not know: {error}");
         }
         arrived
     }
@@ -82,10 +77,16 @@ fn fill(wire: &mut Wire<impl Read + Write>, monitor: &Client) -> Result<()> {
         let wants_answer = match wire.receive()? {
             Frame::Batch(batch) if !is_filled => {
                 is_filled = monitor.deliver(&tray, batch)?;
+                if is_filled {
+                    trace::step("VM filled");
+                }
                 std::mem::take(&mut is_first) || is_filled
             }
             Frame::Message(Message::Sync) => true,
-            Frame::Message(Message::Go) if is_filled => return Ok(()),
+            Frame::Message(Message::Go) if is_filled => {
+                trace::step("move committed");
+                return Ok(());
+            }
             _ => return Err(wire::unexpected()),
         };
         if wants_answer {
@@ -101,6 +102,8 @@ impl Container {
         let lacking = identity::lacking(&namespace, &offer.network);
         self.record.departing = lacking.map_err(Error::flatten)?;
         self.folder.save(&self.record, lock)?;
-        identity::adopt(&namespace, &offer.network).map_err(Error::flatten)
+        identity::adopt(&namespace, &offer.network).map_err(Error::flatten)?;
+        // Whatever the taps make of the new addresses, they do now.
+        sync_network(&self.folder.network_socket(), false)
     }
 }

@@ -5,14 +5,16 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use runxc_protocol::Task;
+
 use super::pace::Pace;
 use super::storage::Storage;
 use super::wire::{self, Message, Offer, Wire};
 use crate::error::{Context, Error, Result};
-use crate::monitor::{Client, TIME_LIMIT, Tray};
+use crate::monitor::{Client, Patience, TIME_LIMIT, Tray};
 use crate::network::identity;
 use crate::store::Lock;
-use crate::{Container, Status};
+use crate::{Container, Status, trace};
 
 /// A slowed guest runs for its share of each of these.
 const THROTTLE_PERIOD: Duration = Duration::from_millis(50);
@@ -65,11 +67,13 @@ impl Container {
         strategy: Strategy,
         show: &mut dyn FnMut(Pass),
     ) -> Result<Report> {
+        trace::begin("migrate send", &self.record.id);
+        // Not under the lock, as a volume may have stopped answering.
+        let storage = Storage::of(&self.plan()?)?;
         let lock = self.lock_for("move", &[Status::Running])?;
-        let plan = self.plan()?;
         let offer = Offer {
-            manifest: serde_json::to_value(self.manifest(&plan)?).map_err(Error::flatten)?,
-            storage: Storage::of(&plan)?,
+            manifest: serde_json::to_value(self.manifest()?).map_err(Error::flatten)?,
+            storage,
             network: identity::read(&self.network_namespace()?).map_err(Error::flatten)?,
         };
         let addresses = identity::addresses_of(&offer.network);
@@ -81,6 +85,7 @@ impl Container {
             show,
         };
         sender.begin(offer)?;
+        trace::step("offer accepted");
         if let Strategy::Live { downtime } = strategy {
             let brake = Client::connect(&self.folder.monitor_socket(), TIME_LIMIT)?;
             thread::scope(|scope| {
@@ -92,15 +97,20 @@ impl Container {
             })?;
         }
 
-        let _suspension = sender.monitor.suspend(self.guest_name(), false)?;
         let stopped = Instant::now();
+        let _suspension = sender.monitor.suspend(self.guest_name(), true)?;
         sender.monitor.rescan(true)?;
+        trace::step("VM paused");
         sender.copy(true)?;
         sender.expect_ready()?;
+        trace::step("last pass received");
 
         (self.record.is_handed_over, self.record.departing) = (true, addresses);
         self.set_status(Status::Paused, &lock)?;
-        self.hand_over_through(&mut sender, &lock)?;
+        sender.commit().map_err(|error| Error::Unsettled {
+            id: self.record.id.clone(),
+            cause: error.to_string(),
+        })?;
         let downtime = stopped.elapsed();
         // It runs there, whatever happens here.
         if let Err(error) = self.retire().and_then(|()| self.destroy(&lock)) {
@@ -110,28 +120,6 @@ impl Container {
             last_pass: sender.pass,
             downtime,
         })
-    }
-
-    fn hand_over_through(
-        &mut self,
-        sender: &mut Sender<impl Read + Write>,
-        lock: &Lock,
-    ) -> Result<()> {
-        let wire = &mut sender.wire;
-        let refusal = match sender.monitor.commit() {
-            Err(error) => error,
-            Ok(()) => match wire.send(&Message::Go).and_then(|()| wire.message()) {
-                Ok(Message::Running) => return Ok(()),
-                Ok(Message::Refused(reason)) => refused(&reason),
-                other => {
-                    return Err(Error::Unsettled {
-                        id: self.record.id.clone(),
-                        cause: other.err().unwrap_or_else(wire::unexpected).to_string(),
-                    });
-                }
-            },
-        };
-        self.take_back(lock).and(Err(refusal))
     }
 
     /// Lets a container run again that was paused for a hand-over.
@@ -156,17 +144,38 @@ impl<L: Read + Write> Sender<'_, L> {
         self.expect_ready()
     }
 
+    /// Returns once the container runs at the destination. No answer lets it run here again: the
+    /// first release says `Refused` even of a copy that has run.
+    fn commit(&mut self) -> Result<()> {
+        self.monitor.commit()?;
+        trace::step("move committed");
+        self.wire.send(&Message::Go)?;
+        trace::step("destination told");
+        match self.wire.message()? {
+            Message::Running => trace::step("container running at the destination"),
+            Message::Refused(reason) | Message::Failed(reason) => {
+                return Err(Error::Failed(reason));
+            }
+            _ => return Err(wire::unexpected()),
+        }
+        Ok(())
+    }
+
     fn copy_live(&mut self, mut pace: Pace, throttles: &mpsc::Sender<u32>) -> Result<()> {
+        // What is written now need not be once the container has stopped.
+        self.monitor.perform(&Task::WriteBack, Patience::AMPLE)?;
         loop {
             let (start, before) = (Instant::now(), self.wire.bytes_sent);
             self.copy(false)?;
             self.wire.send(&Message::Sync)?;
             self.expect_ready()?;
+            trace::step(format_args!("pass {} received", self.pass.number));
             let changed = self.monitor.rescan(false)?;
             if !pace.goes_on(self.wire.bytes_sent - before, start.elapsed(), changed) {
                 return Ok(());
             }
             self.pass.throttle = pace.throttle();
+            // If that thread has lost the monitor, the next pass finds the same.
             let _ = throttles.send(pace.throttle());
         }
     }
@@ -192,14 +201,12 @@ impl<L: Read + Write> Sender<'_, L> {
     fn expect_ready(&mut self) -> Result<()> {
         match self.wire.message()? {
             Message::Ready => Ok(()),
-            Message::Refused(reason) => Err(refused(&reason)),
+            Message::Refused(reason) => {
+                Err(Error::Failed(format!("the destination refuses: {reason}")))
+            }
             _ => Err(wire::unexpected()),
         }
     }
-}
-
-fn refused(reason: &str) -> Error {
-    Error::Failed(format!("the destination refuses: {reason}"))
 }
 
 /// Each stall ends by itself, so a guest is not left slow if this process is killed.

@@ -25,6 +25,8 @@ pub enum Message {
     Ready,
     Running,
     Refused(String),
+    /// After `Go`. The first release does not know it, and stays paused, as it should.
+    Failed(String),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -90,6 +92,7 @@ impl<L: Read + Write> Wire<L> {
         let message = serde_json::from_slice(&self.buffer).map_err(|_| unexpected())?;
         Ok(Frame::Message(match message {
             Message::Refused(reason) => Message::Refused(printable(&reason)),
+            Message::Failed(reason) => Message::Failed(printable(&reason)),
             other => other,
         }))
     }
@@ -138,5 +141,28 @@ mod tests {
             assert!(refusal(bytes).contains("does not speak"));
         }
         assert!(refusal(b"M\x09\0\0\0{").contains("closed the link"));
+    }
+
+    #[test]
+    fn fuzz_migration_frames() {
+        let mut wire = Wire::new(VecDeque::new());
+        for message in [
+            Message::Version(1),
+            Message::Refused("no".into()),
+            Message::Failed("no".into()),
+        ] {
+            wire.send(&message).and(wire.send_batch(b"pages")).unwrap();
+        }
+        runxc_fuzz::run(3000, |rng| {
+            let mut bytes = Vec::from(wire.link.clone());
+            runxc_fuzz::mutate(rng, &mut bytes);
+            let mut wire = Wire::new(VecDeque::from(bytes));
+            while let Ok(frame) = wire.receive() {
+                if let Frame::Message(Message::Refused(text) | Message::Failed(text)) = frame {
+                    assert!(!text.contains(|c: char| c.is_control() && c != '\n'));
+                }
+            }
+            assert!(wire.buffer.len() <= MAX_BATCH);
+        });
     }
 }

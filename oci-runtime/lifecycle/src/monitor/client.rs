@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 
 use runxc_protocol::{self as protocol, Reply, Request};
 
-use super::{Answer, Command};
+use super::{Answer, Command, LastWords, Step};
 use crate::error::{Context, Error, Result, printable};
+use crate::sys::caller::Caller;
 use crate::sys::channel::Channel;
 
 /// How long a monitor or a guest may take over a request, its boot included.
@@ -20,22 +21,29 @@ pub const TIME_LIMIT: Duration = Duration::from_secs(120);
 const LAST_WORDS_LIMIT: Duration = Duration::from_secs(5);
 
 pub struct Client {
-    channel: Channel,
+    caller: Caller,
+    /// The thread that hears why the VM ended must note it before another finds only the end.
     turn: Mutex<()>,
+    last_words: OnceLock<LastWords>,
     ended: OnceLock<Fate>,
 }
 
 /// How a VM ended.
 pub enum Fate {
+    /// By SIGKILL: any other end of a monitor leaves its cause.
     Killed,
+    Crashed(String),
+    /// The monitor outlived the guest.
     Explained(String),
+    Retired,
 }
 
 impl From<&Fate> for Error {
     fn from(fate: &Fate) -> Self {
         Self::Failed(match fate {
-            Fate::Killed => "the VM's monitor was killed".into(),
-            Fate::Explained(last_words) => last_words.clone(),
+            Fate::Killed => "the VM's monitor was killed by SIGKILL".into(),
+            Fate::Crashed(cause) | Fate::Explained(cause) => cause.clone(),
+            Fate::Retired => "the container has been saved or moved".into(),
         })
     }
 }
@@ -59,18 +67,33 @@ impl Client {
 
     /// The same connection, for another process. They must not use it at the same time.
     pub fn try_clone(&self) -> Result<Self> {
-        self.channel
-            .try_clone()
-            .map(Self::over)
-            .context("cannot copy a descriptor")
+        let channel = self.caller.channel.try_clone();
+        let clone = Self::over(channel.context("cannot copy a descriptor")?);
+        match self.last_words.get() {
+            Some(last_words) => clone.knowing(last_words),
+            None => Ok(clone),
+        }
     }
 
     fn over(channel: Channel) -> Self {
         Self {
-            channel,
+            caller: Caller::new(channel),
             turn: Mutex::new(()),
+            last_words: OnceLock::new(),
             ended: OnceLock::new(),
         }
+    }
+
+    /// For a monitor that may crash before its first answer.
+    pub(super) fn knowing(mut self, last_words: &LastWords) -> Result<Self> {
+        let last_words = last_words.try_clone();
+        self.last_words = last_words.context("cannot copy a descriptor")?.into();
+        Ok(self)
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let last_words = self.last_words.get().map(AsFd::as_fd);
+        last_words.into_iter().chain([self.caller.as_fd()])
     }
 
     /// Keeps the VM running while this connection is open. When it returns, the jail is closed.
@@ -131,10 +154,17 @@ impl Client {
     /// For when a connection to the guest has closed. `None` if the VM is still there.
     pub fn fate(&self) -> Option<&Fate> {
         let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
-        if self.ended.get().is_none() && self.channel.set_time_limit(LAST_WORDS_LIMIT).is_ok() {
-            let _ = self.receive();
+        if !self.has_ended() {
+            let news = self.caller.next_unasked(LAST_WORDS_LIMIT);
+            // What matters of it is kept.
+            let _ = self.interpret(news.map(|answer| (answer, None)));
         }
         self.ended.get()
+    }
+
+    /// As far as any call has shown.
+    pub fn has_ended(&self) -> bool {
+        self.ended.get().is_some()
     }
 
     pub(super) fn command(
@@ -143,33 +173,36 @@ impl Client {
         fd: Option<BorrowedFd>,
     ) -> Result<(Answer, Option<OwnedFd>)> {
         let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
-        // If this fails, what there is to read says why.
-        let _ = self.channel.send_with(command, fd);
-        self.receive()
+        let (answer, mut fd) = self.interpret(self.caller.call(command, fd))?;
+        if matches!(command, Command::Hold | Command::Transfer(Step::Load))
+            && let Some(last_words) = fd.take().and_then(LastWords::from_monitor)
+        {
+            self.last_words.get_or_init(|| last_words);
+        }
+        Ok((answer, fd))
     }
 
-    fn receive(&self) -> Result<(Answer, Option<OwnedFd>)> {
-        let mut received = self.channel.receive_with();
-        // A reset is reported once, ahead of the messages that were sent before it.
-        if matches!(&received, Err(error) if error.kind() == ErrorKind::ConnectionReset) {
-            received = self.channel.receive_with();
-        }
+    fn interpret(
+        &self,
+        received: io::Result<(Answer, Option<OwnedFd>)>,
+    ) -> Result<(Answer, Option<OwnedFd>)> {
+        let last_words = || self.last_words.get().and_then(LastWords::read);
         let fate = match received {
             Ok((Answer::Failed(message), _)) => return Err(Error::Failed(printable(&message))),
-            Ok((Answer::Ended(message), _)) => Fate::Explained(printable(&message)),
-            Err(error) if error.kind() == ErrorKind::UnexpectedEof => Fate::Killed,
+            Ok((Answer::Ended(message), _)) => {
+                let panic = last_words().map_or(String::new(), |words| format!("\n{words}"));
+                Fate::Explained(printable(&message) + &panic)
+            }
+            Ok((Answer::Retired, _)) => Fate::Retired,
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                last_words().map_or(Fate::Killed, Fate::Crashed)
+            }
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 return Err(Error::Failed("the VM's monitor does not answer".into()));
             }
             other => return other.context("cannot talk to the VM's monitor"),
         };
         Err(self.ended.get_or_init(|| fate).into())
-    }
-}
-
-impl AsFd for Client {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.channel.as_fd()
     }
 }
 
@@ -186,14 +219,20 @@ pub fn call(stream: &mut UnixStream, request: &Request) -> Result<Reply> {
         protocol::Error::Io(error) if error.kind() == ErrorKind::WouldBlock => Error::Failed(
             format!("the guest did not answer within {} s", limit.as_secs()),
         ),
-        protocol::Error::Io(_) | protocol::Error::Closed => Error::NotRunning,
-        other => Error::flatten(other),
+        other => guest_failure(other),
     })
 }
 
-struct Hurried<'a> {
-    stream: &'a UnixStream,
-    deadline: Instant,
+pub(super) fn guest_failure(error: protocol::Error) -> Error {
+    match error {
+        protocol::Error::Io(_) | protocol::Error::Closed => Error::NotRunning,
+        other => Error::flatten(other),
+    }
+}
+
+pub(super) struct Hurried<'a> {
+    pub stream: &'a UnixStream,
+    pub deadline: Instant,
 }
 
 impl Hurried<'_> {
@@ -222,4 +261,23 @@ impl Write for Hurried<'_> {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+#[test]
+fn the_answer_to_a_call_that_timed_out_is_not_taken_for_the_next() {
+    let (ours, monitor) = Channel::pair().unwrap();
+    ours.set_time_limit(Duration::from_millis(1)).unwrap();
+    let client = Client::over(ours);
+    let plug = || client.plug(monitor.as_fd(), [0; 6]);
+    assert!(plug().unwrap_err().to_string().contains("does not answer"));
+    for slot in [1, 2] {
+        monitor.send(&Answer::Slot(slot)).unwrap();
+    }
+    assert_eq!(plug().unwrap(), 2);
+
+    plug().unwrap_err();
+    monitor.send(&Answer::Slot(3)).unwrap();
+    monitor.send(&Answer::Ended("why".into())).unwrap();
+    drop(monitor);
+    assert!(matches!(client.fate(), Some(Fate::Explained(cause)) if cause == "why"));
 }

@@ -5,13 +5,14 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use runxc_protocol::Request;
+use runxc_protocol::{Request, Task};
 use runxc_vmm::{Progress, SnapshotWriter};
 
 use super::client::nonsense;
 use super::transfer::Step;
-use super::{Answer, Client, Command, TIME_LIMIT, Tray, call};
+use super::{Answer, Client, Command, Patience, TIME_LIMIT, Tray, call};
 use crate::error::{Context, Result};
+use crate::trace;
 
 impl Client {
     fn step(&self, step: Step, tray: Option<&Tray>) -> Result<Answer> {
@@ -19,10 +20,14 @@ impl Client {
         Ok(self.command(&command, tray.map(Tray::as_fd))?.0)
     }
 
-    /// Holds a container's streams still, or its processes too, until the result is dropped.
+    /// Holds a container still until the result is dropped, with all that it has stored on the host.
+    /// The guest thaws what `freeze` freezes, so a paused container must be left alone.
     pub fn suspend(&self, id: String, freeze: bool) -> Result<UnixStream> {
         let mut connection = self.guest(TIME_LIMIT)?;
         call(&mut connection, &Request::Suspend { id, freeze })?;
+        trace::step("container suspended");
+        self.perform(&Task::WriteBack, Patience::AMPLE)?;
+        trace::step("files written back");
         Ok(connection)
     }
 
@@ -31,6 +36,7 @@ impl Client {
         let tray = Tray::new().context("cannot make a buffer")?;
         let (mut writer, mut batch) = (SnapshotWriter::new(file, ram, label)?, Vec::new());
         self.export(false)?;
+        trace::step("VM paused");
         // An honest monitor needs far fewer.
         for _ in 0..ram >> 16 {
             self.collect(&tray, &mut batch)?;
@@ -83,6 +89,10 @@ impl Client {
 
     pub fn load(&self) -> Result<()> {
         self.step(Step::Load, None).map(drop)
+    }
+
+    pub fn retire(&self) -> Result<()> {
+        self.command(&Command::Retire, None).map(drop)
     }
 
     pub fn resume(&self) -> Result<()> {

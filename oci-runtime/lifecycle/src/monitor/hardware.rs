@@ -9,7 +9,7 @@ use runxc_vmm::{Boot, Config, Machine, Paging, Share, Snapshot, Vm, Vsock};
 use super::{initramfs, jail};
 use crate::config::Shape;
 use crate::error::{Context, Error, Result};
-use crate::sys::{privileges, signals};
+use crate::sys::{fork, privileges, signals};
 use crate::{Kernels, install, kernels};
 
 pub struct Hardware<'a> {
@@ -59,8 +59,7 @@ impl Hardware<'_> {
 
     /// Jails the process, and makes a VM that has yet to run.
     pub(super) fn assemble(self) -> Result<Vm> {
-        let _ = rustix::thread::set_name(c"runxc:monitor");
-        let _ = rustix::process::setsid();
+        fork::detach_as(c"runxc:monitor");
         signals::unblock_all();
         privileges::become_root().context("cannot become root of the user namespace")?;
         let shape = &self.shape;
@@ -91,7 +90,7 @@ impl Hardware<'_> {
             debug_log: self.kernel_log,
         });
         machine
-            .and_then(Machine::start_paused)
+            .and_then(|machine| machine.with_mountinfo(own.mountinfo).start_paused())
             .map_err(|error| match error {
                 runxc_vmm::Error::Kernel(_) => {
                     Error::Failed(format!("{error}; {}", kernels::advice(&shape.boot.kernel)))

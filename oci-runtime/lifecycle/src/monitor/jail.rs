@@ -24,6 +24,7 @@ pub struct Own {
     /// /proc/self/fd, cut off from the rest of /proc.
     pub descriptors: OwnedFd,
     pub page_map: Option<File>,
+    pub mountinfo: File,
 }
 
 /// Confines the calling process, which has a mount namespace to itself. `tree` is as for [`attach`].
@@ -64,11 +65,12 @@ pub fn enter(rights: &Rights, tree: Option<(&str, OwnedFd)>) -> io::Result<Own> 
         &rights.groups,
         rights.capabilities(),
     )?;
-    // Opened any earlier, it would show physical addresses.
-    let page_map = rustix::fs::openat(own, "pagemap", OFlags::CLOEXEC, Mode::empty());
+    // Opened any earlier, they would show physical addresses and the host's mounts.
+    let open = |name| rustix::fs::openat(&own, name, OFlags::CLOEXEC, Mode::empty());
     Ok(Own {
         descriptors,
-        page_map: page_map.ok().map(File::from),
+        page_map: open("pagemap").ok().map(File::from),
+        mountinfo: open("mountinfo")?.into(),
     })
 }
 

@@ -1,10 +1,12 @@
 //! The process that runs a VM. The guest may take it over, so it is jailed and nobody trusts it.
 
 mod client;
+mod client_files;
 mod client_transfer;
 mod hardware;
 mod initramfs;
 pub mod jail;
+mod last_words;
 mod serve;
 mod transfer;
 mod tray;
@@ -17,18 +19,22 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::client::{Client, Fate, TIME_LIMIT, call};
+pub use self::client_files::{Patience, loss_warning};
 pub use self::hardware::{Guest, Hardware};
+pub use self::last_words::LastWords;
 use self::transfer::{Step, Transfers};
 pub use self::tray::Tray;
 use crate::config::Shape;
 use crate::error::{Context, Error, Result};
 use crate::install;
+use crate::report::{self, Role};
 use crate::sys::channel::{Channel, Listener};
 use crate::sys::fork;
 
 #[derive(Debug, Serialize, Deserialize)]
 enum Command {
-    /// Keeps the VM running for as long as this connection is open.
+    /// Keeps the VM running for as long as this connection is open. The answer carries the monitor's
+    /// stderr, as does that to `Load`.
     Hold,
     /// Ends a hold. The answer is `Last` if the VM ends with it.
     Release,
@@ -44,6 +50,8 @@ enum Command {
     /// Keeps the vCPUs out of the guest for a moment.
     Stall(Duration),
     Transfer(Step),
+    /// Ends a VM that lives on elsewhere. An older monitor only closes the connection.
+    Retire,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -60,6 +68,14 @@ enum Answer {
     Failed(String),
     /// The monitor's last words, sent unasked.
     Ended(String),
+    /// Sent unasked, after `Retire`.
+    Retired,
+}
+
+impl crate::sys::caller::Answer for Answer {
+    fn is_final(&self) -> bool {
+        matches!(self, Self::Ended(_) | Self::Retired)
+    }
 }
 
 /// All that a monitor is given.
@@ -67,6 +83,7 @@ pub struct Monitor<'a> {
     hardware: Hardware<'a>,
     listener: Option<Listener>,
     first_holder: Channel,
+    last_words: LastWords,
 }
 
 impl<'a> Monitor<'a> {
@@ -78,6 +95,8 @@ impl<'a> Monitor<'a> {
         kernel_log: Option<File>,
     ) -> Result<(Self, Client)> {
         let (first_holder, client) = Channel::pair().context("cannot make a socket")?;
+        let last_words = LastWords::new().context("cannot make a buffer")?;
+        let client = Client::new(client)?.knowing(&last_words)?;
         let monitor = Self {
             hardware: Hardware {
                 kvm: install::kvm()?,
@@ -89,30 +108,34 @@ impl<'a> Monitor<'a> {
             },
             listener: Some(Listener::bind(socket).context("cannot make the monitor's socket")?),
             first_holder,
+            last_words,
         };
-        Ok((monitor, Client::new(client)?))
+        Ok((monitor, client))
     }
 
     /// A monitor that nobody else can reach.
-    pub fn held_by(first_holder: Channel, hardware: Hardware<'a>) -> Self {
+    pub fn held_by(first_holder: Channel, hardware: Hardware<'a>, last_words: LastWords) -> Self {
         Self {
             hardware,
             listener: None,
             first_holder,
+            last_words,
         }
     }
 
     pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         let mut all = self.hardware.descriptors();
         all.extend(self.listener.iter().map(Listener::as_fd));
-        all.push(self.first_holder.as_fd());
+        all.extend([self.first_holder.as_fd(), self.last_words.as_fd()]);
         all
     }
 
     /// The life of a forked process that is the first of its own namespaces.
     pub fn run(self) -> u8 {
+        report::crashes_of("the VM's monitor", Role::Other);
+        let stderr = Some(self.last_words.as_fd());
         // SAFETY: this process uses nothing but `self` from here on.
-        let isolated = unsafe { fork::keep_only(&self.descriptors(), None) };
+        let isolated = unsafe { fork::keep_only(&self.descriptors(), stderr) };
         let isolated = isolated.context("cannot close inherited descriptors");
         let (boots, snapshot) = match self.hardware.guest {
             Guest::Kernel(_) => (true, None),
@@ -132,6 +155,7 @@ impl<'a> Monitor<'a> {
 
     /// Stays until asked, so that the caller finds this process and hears the reason.
     pub fn fail(holder: &Channel, error: &Error) -> u8 {
+        // If either fails, nobody is left to tell.
         let _ = holder.receive::<Command>();
         let _ = holder.send(&Answer::Ended(format!("cannot start the VM: {error}")));
         fork::FAILED

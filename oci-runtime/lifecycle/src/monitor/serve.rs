@@ -6,10 +6,10 @@ use runxc_vmm::seccomp::{self, Rule, allow};
 use runxc_vmm::{Exit, NIC_SLOTS, Nic, Vm};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use super::{Answer, Command, Transfers};
+use super::{Answer, Command, Step, Transfers};
 use crate::error::{Error, Result};
 use crate::sys::channel::{Channel, Listener};
-use crate::sys::fork;
+use crate::sys::{BACK_OFF, fork};
 
 /// Beyond what any thread needs, and what the VM's methods do.
 const SYSTEM_CALLS: &[Rule] = &[
@@ -40,6 +40,7 @@ struct Server<'a> {
     transfers: Transfers<'a>,
     peers: Vec<Peer>,
     plugged: [bool; NIC_SLOTS as usize],
+    is_retired: bool,
 }
 
 pub fn serve<'a>(
@@ -58,6 +59,7 @@ pub fn serve<'a>(
         transfers,
         peers,
         plugged: Default::default(),
+        is_retired: false,
     };
     let mut serial = 0;
     while server.is_held() {
@@ -69,25 +71,27 @@ pub fn serve<'a>(
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
             .collect();
         if poll(&mut watched, None).is_err() {
+            std::thread::park_timeout(BACK_OFF);
             continue;
         }
         let mut ready: Vec<_> = watched.iter().map(|fd| !fd.revents().is_empty()).collect();
         if ready.pop() == Some(true) {
-            let last_words = Answer::Ended(describe(&vm.wait()));
-            for peer in &server.peers {
-                let _ = peer.channel.send(&last_words);
-            }
+            server.tell_all(&Answer::Ended(describe(&vm.wait())));
             return fork::FAILED;
         }
         if let Some(listener) = listener
             && ready.pop() == Some(true)
         {
             serial += 1;
-            server.peers.extend(listener.accept().map(|channel| Peer {
-                channel,
-                holds: false,
-                serial,
-            }));
+            match listener.accept() {
+                Ok(channel) => server.peers.push(Peer {
+                    channel,
+                    holds: false,
+                    serial,
+                }),
+                // The caller is still in the queue, so the next poll returns at once.
+                Err(_) => std::thread::park_timeout(BACK_OFF),
+            }
         }
         for index in (0..ready.len()).rev().filter(|&index| ready[index]) {
             // Nobody may join a VM that was declared to be ending.
@@ -96,17 +100,29 @@ pub fn serve<'a>(
             }
         }
     }
+    if server.is_retired {
+        server.tell_all(&Answer::Retired);
+    }
     0
 }
 
 impl Server<'_> {
     fn is_held(&self) -> bool {
-        self.peers.iter().any(|peer| peer.holds)
+        !self.is_retired && self.peers.iter().any(|peer| peer.holds)
+    }
+
+    fn tell_all(&self, news: &Answer) {
+        for peer in &self.peers {
+            // One that has gone needs no news.
+            let _ = peer.channel.send(news);
+        }
     }
 
     fn answer(&mut self, index: usize) -> std::io::Result<()> {
         let (command, fd) = self.peers[index].channel.receive_with()?;
         let mut connection = None;
+        let stderr = matches!(command, Command::Hold | Command::Transfer(Step::Load));
+        let stderr = stderr.then(rustix::stdio::stderr);
         let answer = match command {
             Command::Hold if self.transfers.is_leaving() => {
                 Err(Error::Failed("the VM is being saved or moved".into()))
@@ -134,11 +150,15 @@ impl Server<'_> {
                 Ok(Answer::Done)
             }
             Command::Transfer(step) => self.transfers.take(step, fd, self.peers[index].serial),
+            Command::Retire => {
+                self.is_retired = true;
+                Ok(Answer::Done)
+            }
         };
         let answer = answer.unwrap_or_else(|error| Answer::Failed(error.to_string()));
         self.peers[index]
             .channel
-            .send_with(&answer, connection.as_ref().map(AsFd::as_fd))
+            .send_with(&answer, connection.as_ref().map(AsFd::as_fd).or(stderr))
     }
 
     fn plug(&mut self, tap: Option<OwnedFd>, mac: [u8; 6]) -> Result<Answer> {

@@ -124,7 +124,11 @@ impl<'a> Transfers<'a> {
                 self.state = State::Filled;
             }
             (Step::Resume, State::Filled, _) => self.run_guest()?,
-            (Step::Resume, State::Committed | State::Running, _) => self.run_on(),
+            (Step::Resume, State::Committed, _) => {
+                self.vm.retake_locks()?;
+                self.run_on();
+            }
+            (Step::Resume, State::Running, _) => self.run_on(),
             _ => return Err(Error::Failed("the VM is being saved or moved".into())),
         }
         Ok(Answer::Done)

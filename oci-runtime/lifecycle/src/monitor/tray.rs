@@ -7,20 +7,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
 use runxc_vmm::MAX_BATCH;
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 pub struct Tray(File);
 
 impl Tray {
-    /// Its size is sealed, so that a monitor cannot make it grow.
     pub fn new() -> io::Result<Self> {
-        let file = File::from(memfd_create(
-            "tray",
-            MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
-        )?);
-        file.set_len(MAX_BATCH as u64)?;
-        fcntl_add_seals(&file, SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
-        Ok(Self(file))
+        crate::sys::sealed_memory("tray", MAX_BATCH).map(Self)
     }
 
     pub fn put(&self, batch: &[u8]) -> io::Result<()> {
@@ -47,4 +39,12 @@ impl AsFd for Tray {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+#[test]
+fn a_monitor_can_neither_grow_it_nor_claim_more_than_it_holds() {
+    let (tray, mut batch) = (Tray::new().unwrap(), Vec::new());
+    assert!(tray.put(&vec![0; MAX_BATCH + 1]).is_err());
+    assert!(tray.take(MAX_BATCH + 1, &mut batch).is_err());
+    assert_eq!(batch.capacity(), 0);
 }

@@ -101,6 +101,7 @@ impl Lease {
         let join = || {
             let mut socket = Socket::open()?;
             let index = rustix::net::netdevice::name_to_index(&socket, &name)?;
+            // It fails on a host without IPv6.
             let _ = socket.change(link::no_link_local(index));
             let rules = filters::guarded_outbound(Action::Keep, &interface);
             Filters::new(&mut socket, index)?.set(&mut socket, rules)?;

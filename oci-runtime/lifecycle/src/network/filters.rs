@@ -121,3 +121,11 @@ fn guarded_discovery(
     rules.push(report.at(IPV6_NEXT_HEADER, &[libc::IPPROTO_HOPOPTS as u8, 1]));
     rules
 }
+
+#[test]
+fn a_guarded_guest_cannot_pose_as_a_router() {
+    let rules = guarded_discovery(&[[1; 16]], |rule| rule, Action::Keep);
+    for kind in [ROUTER_ADVERTISEMENT, REDIRECT] {
+        assert!(rules.contains(&icmpv6(kind, Action::Drop)), "{kind}");
+    }
+}

@@ -82,10 +82,15 @@ pub fn adopt(namespace: &File, network: &Network) -> Result<(), Error> {
 }
 
 /// The routes go with them. Those that have gone already are no error.
-pub(super) fn withdraw(socket: &mut Socket, links: &[link::Link], addresses: &Addresses) {
+pub(super) fn withdraw(
+    socket: &mut Socket,
+    links: &[link::Link],
+    addresses: &Addresses,
+) -> io::Result<()> {
     for (name, old) in addresses {
         if let Some(link) = links.iter().find(|link| link.name == *name) {
-            let _ = socket.change(address::delete(link.index, old));
+            socket.remove(address::delete(link.index, old))?;
         }
     }
+    Ok(())
 }

@@ -112,6 +112,7 @@ impl Access {
     /// The routes go with their source addresses.
     pub fn close(&self, socket: &mut Socket, tap: &Link) {
         for client in self.clients() {
+            // At the latest they go with the tap.
             let _ = socket.change(address::delete(tap.index, &tap_address(client)));
         }
     }

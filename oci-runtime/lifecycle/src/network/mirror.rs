@@ -78,6 +78,7 @@ impl Mirror {
             let network = self.update_ports(&snapshot, has_resolver)?;
             let told = self.tell(&**vm, network);
             for (index, port) in gone {
+                // The interface has usually gone, and its filters with it.
                 let _ = tc::remove_all(&mut self.socket, index);
                 vm.unplug(port.slot)
                     .doing("take an interface from the VM")?;
@@ -176,6 +177,7 @@ impl AsFd for Mirror {
 impl Drop for Mirror {
     fn drop(&mut self) {
         for &index in self.ports.keys() {
+            // `delete` does it again, and reports a failure.
             let _ = tc::remove_all(&mut self.socket, index);
         }
     }

@@ -90,7 +90,7 @@ pub fn clean_up(namespace: &Path, departing: &identity::Addresses) -> Result<(),
         let mut socket = Socket::open()?;
         let links = link::list(&mut socket)?;
         if !links.iter().any(tap::is_tap) {
-            identity::withdraw(&mut socket, &links, departing);
+            identity::withdraw(&mut socket, &links, departing)?;
             for link in links.iter().filter(|link| link.mac.is_some()) {
                 tc::remove_all(&mut socket, link.index)?;
             }

@@ -40,7 +40,7 @@ impl Port {
         let links = link::list(socket).doing("list interfaces")?;
         let tap = links.into_iter().find(|link| link.name == name);
         let tap = tap.ok_or(io::ErrorKind::NotFound).doing("find a new tap")?;
-        // It would make the namespace talk to the guest.
+        // It would make the namespace talk to the guest. It fails on a host without IPv6.
         let _ = socket.change(link::no_link_local(tap.index));
         // A tap has a queue of its own.
         let _ = socket.change(tc::no_queue(tap.index));

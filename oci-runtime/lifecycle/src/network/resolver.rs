@@ -44,6 +44,7 @@ impl Resolver {
     pub fn is_present(&mut self) -> bool {
         let mut table = String::new();
         if let (false, Ok(file)) = (self.is_relayed, &mut self.udp_sockets) {
+            // After a failure, the next change brings another look.
             let _ = file.rewind().and_then(|()| file.read_to_string(&mut table));
         }
         let bound = format!(": {:08X}:", u32::from_ne_bytes(ADDRESS.ip().octets()));
@@ -83,6 +84,7 @@ fn serve(mut guest: UnixStream, server: SocketAddr) -> Result<(), runxc_protocol
             continue;
         }
         let answers = answers.clone();
+        // A query that is dropped is asked again.
         let _ = thread::Builder::new().spawn(move || {
             let ask = if query.tcp {
                 ask_over_tcp

@@ -37,8 +37,9 @@ impl Watcher {
             let mut reported = None;
             let mut fds = [changes.as_fd(), stopped.as_fd()]
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            while retry_on_intr(|| poll(&mut fds, None)).is_ok() {
-                thread::sleep(SETTLE);
+            loop {
+                let polled = retry_on_intr(|| poll(&mut fds, None));
+                thread::sleep(polled.map_or(crate::sys::BACK_OFF, |_| SETTLE));
                 let Some(mirror) = shared.upgrade() else {
                     return;
                 };

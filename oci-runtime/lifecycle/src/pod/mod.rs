@@ -5,6 +5,7 @@ pub mod volumes;
 
 use std::fs::{self, File};
 
+use crate::cgroup::Cgroup;
 use crate::config::{Plan, Rights, UserNamespace};
 use crate::error::{Context, Error, Result};
 use crate::launch::Joined;
@@ -60,6 +61,12 @@ fn namespace_of(member: &Container, name: &str) -> Option<FileId> {
 }
 
 impl Pod {
+    pub fn cgroup_of_monitor(&self) -> Option<&Cgroup> {
+        let monitor = self.0[0].vm().ok()?.monitor.pid;
+        let mut cgroups = self.0.iter().map(|member| &member.record.cgroup);
+        cgroups.find(|cgroup| cgroup.members().contains(&monitor))
+    }
+
     /// Checks that the VM suits a new container, and holds it.
     pub fn join(&self, folder: &Folder, plan: &Plan, joined: &Joined) -> Result<(Client, Vm)> {
         let member = &self.0[0];

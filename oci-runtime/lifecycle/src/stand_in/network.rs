@@ -6,10 +6,11 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::relay::complain;
 use crate::error::{Context, Error, Result};
 use crate::monitor::{Client, TIME_LIMIT};
 use crate::network::{self, Mirror, Options, Watcher};
+use crate::report::complain;
+use crate::sys::BACK_OFF;
 use crate::sys::channel::{Channel, Listener};
 
 pub struct Network {
@@ -37,13 +38,20 @@ impl Network {
         let watcher = Arc::new(watcher);
         let kept = watcher.clone();
         let serve = move || {
-            while let Ok(caller) = self.socket.accept() {
+            loop {
+                // A caller that says nothing must not hold up the next.
+                let limited = |caller: Channel| caller.set_time_limit(TIME_LIMIT).map(|()| caller);
+                let Ok(caller) = self.socket.accept().and_then(limited) else {
+                    std::thread::sleep(BACK_OFF);
+                    continue;
+                };
                 if caller
                     .receive()
                     .is_ok_and(|allow_spoofing: bool| allow_spoofing)
                 {
                     watcher.change(|options| options.allow_spoofing = true);
                 }
+                // It may have stopped waiting.
                 let _ = caller.send(
                     &watcher
                         .sync()

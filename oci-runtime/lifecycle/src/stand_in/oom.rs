@@ -4,10 +4,12 @@
 use std::os::fd::OwnedFd;
 
 use rustix::fs::{FileType, Mode, mknodat};
+use rustix::io::Errno;
 
 use super::KILLED;
 use crate::State;
 use crate::monitor::Client;
+use crate::report::complain;
 use crate::sys::mount::{self, Depth};
 
 pub struct Reporter {
@@ -31,8 +33,13 @@ impl Reporter {
 
     pub fn note(&mut self) {
         self.seen = true;
-        if let Some(bundle) = self.bundle.take() {
-            let _ = mknodat(bundle, "oom", FileType::RegularFile, Mode::from(0o644), 0);
+        let mark = |bundle| mknodat(bundle, "oom", FileType::RegularFile, Mode::from(0o644), 0);
+        match self.bundle.take().map(mark) {
+            // The second is from an earlier run of the same container.
+            None | Some(Ok(()) | Err(Errno::EXIST)) => {}
+            Some(Err(error)) => {
+                complain(format_args!("cannot tell podman of an OOM kill: {error}"))
+            }
         }
     }
 
@@ -41,8 +48,11 @@ impl Reporter {
     pub fn before_exit(self, status: u8, monitor: &Client) {
         if let Some(limit) = self.limit_file.filter(|_| self.seen && status == KILLED)
             && monitor.release().is_ok_and(|last| last)
+            && let Err(error) = rustix::io::write(limit, b"0")
         {
-            let _ = rustix::io::write(limit, b"0");
+            complain(format_args!(
+                "cannot tell the engine of an OOM kill: {error}"
+            ));
         }
     }
 }

@@ -1,6 +1,5 @@
 //! Carries a guest process's streams and signals until it exits.
 
-use std::io::Write;
 use std::os::unix::net::UnixStream;
 
 use runxc_protocol::{Error, Session};
@@ -27,6 +26,7 @@ impl Relay {
         let terminal = self.streams.attach(&mut session)?;
         std::thread::Builder::new().spawn(move || {
             loop {
+                // If a message cannot be sent, the session ends, and says why.
                 let received = signals.next();
                 if let Some(terminal) = terminal
                     .as_ref()
@@ -42,9 +42,4 @@ impl Relay {
         })?;
         Ok(session.wait(on_oom)?.status())
     }
-}
-
-/// Writes to the container's stderr, the only place where its user will look.
-pub fn complain(error: crate::Error) {
-    let _ = std::io::stderr().write_all(format!("runxc: {error}\n").as_bytes());
 }

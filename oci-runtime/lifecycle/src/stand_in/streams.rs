@@ -119,8 +119,8 @@ impl Streams {
 
     /// Leaves the caller's session. A terminal that was made for this process becomes its
     /// controlling one, so that a resize raises SIGWINCH.
-    pub fn start_session(&self) {
-        let _ = rustix::process::setsid();
+    pub fn start_session(&self, name: &std::ffi::CStr) {
+        crate::sys::fork::detach_as(name);
         if let Some(terminal) = &self.terminal {
             // This fails, as it should, for the terminal of the caller's own session.
             let _ = rustix::process::ioctl_tiocsctty(&terminal.input);
@@ -302,6 +302,7 @@ impl Write for Blocking {
 impl Drop for Blocking {
     fn drop(&mut self) {
         if self.half_close {
+            // It fails if the peer has gone.
             let _ = net::shutdown(&self.fd, net::Shutdown::Write);
         }
     }

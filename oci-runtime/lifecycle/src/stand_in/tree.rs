@@ -88,6 +88,7 @@ impl Sources {
         }
         // If this fails, the guest says why it cannot enter it.
         let cwd = Path::new(OsStr::from_bytes(&plan.guest.process.cwd));
+        // One that cannot be made is reported when the guest cannot enter it.
         let _ = beneath::create(tree.root.as_fd(), cwd, Kind::Directory);
         rustix::process::umask(umask);
         Ok(tree)

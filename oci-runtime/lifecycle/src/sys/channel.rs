@@ -114,6 +114,14 @@ impl AsFd for Listener {
     }
 }
 
+/// Whether a send has failed because the peer has gone. What it sent before can still be read.
+pub fn is_closed(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset
+    )
+}
+
 /// Sends bytes, with a descriptor if there is one, on any Unix socket.
 pub fn send_bytes(socket: BorrowedFd, bytes: &[u8], fd: Option<BorrowedFd>) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];

@@ -1,5 +1,6 @@
 //! Child processes that go on running this program.
 
+use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -8,6 +9,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use rustix::process::{Pid, WaitOptions, WaitStatus, waitpid};
 
 use super::checked;
+use super::signals::Name;
 
 /// The status of a helper that failed, as opposed to one that reports a container's.
 pub const FAILED: u8 = 255;
@@ -36,10 +38,23 @@ pub fn exit(status: u8) -> ! {
     unsafe { libc::_exit(status.into()) }
 }
 
-/// Waits for a child, and returns its status as a shell would.
+/// Waits for a child, and returns its exit status. An end by a signal is an error that names it.
 pub fn wait(child: Pid) -> io::Result<u8> {
     let ended = rustix::io::retry_on_intr(|| waitpid(Some(child), WaitOptions::empty()))?;
-    Ok(ended.map_or(FAILED, |(_, status)| shell_status(status)))
+    match ended.and_then(|(_, status)| status.terminating_signal()) {
+        Some(signal) => Err(io::Error::other(format!(
+            "it was killed by {}",
+            Name(signal)
+        ))),
+        None => Ok(ended.map_or(FAILED, |(_, status)| shell_status(status))),
+    }
+}
+
+/// Names a helper for `ps`, and takes it out of its caller's session.
+pub fn detach_as(name: &CStr) {
+    // Neither fails in a new process.
+    let _ = rustix::thread::set_name(name);
+    let _ = rustix::process::setsid();
 }
 
 pub fn shell_status(status: WaitStatus) -> u8 {

@@ -5,23 +5,21 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use runxc_protocol::{self as protocol, Namespace};
-use runxc_vmm::Snapshot;
 
-use super::Launch;
+use super::{Arrival, Launch};
 use crate::cgroup::{Cgroup, CgroupManager, HostLimits};
 use crate::config::{self, Plan, Shape, UserNamespace};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Result, warn_of};
 use crate::hooks::{self, Stage};
 use crate::launch::{self, Director, Joined, Launcher};
-use crate::manifest::Manifest;
-use crate::monitor::{Client, Guest, Monitor, TIME_LIMIT};
+use crate::monitor::{Client, Guest, Monitor};
 use crate::pod::{self, Pod};
 use crate::stand_in::{StandIn, Streams};
 use crate::store::{self, FileId, Folder, Lock, Record, Vm};
 use crate::sys::channel::Listener;
 use crate::sys::process::Process;
 use crate::sys::{self, fork};
-use crate::{Container, Kernels, Runtime, Settings, Status};
+use crate::{Container, Kernels, Runtime, Settings, Status, trace};
 
 /// What a new container takes from its caller.
 #[derive(Debug, Default)]
@@ -37,20 +35,11 @@ pub struct Options {
     pub supervisor: Option<UnixStream>,
 }
 
-/// A container that has run before, in another VM.
-pub struct Arrival<'a> {
-    pub manifest: &'a Manifest,
-    pub snapshot: Option<&'a Snapshot>,
-    /// Comes before anything is made.
-    pub check: &'a dyn Fn(&Plan) -> Result<()>,
-    /// Fills the blank VM, which has its files and taps. The guest runs once this succeeds.
-    pub fill: &'a mut dyn FnMut(&mut Container, &Client, &Lock) -> Result<()>,
-}
-
 impl Runtime {
     /// Sets a container up, in a new VM or in that of its pod, and checks its command. If that
     /// fails, nothing is left.
     pub fn create(&self, id: &str, bundle: &Path, options: Options) -> Result<Container> {
+        trace::begin("create", id);
         self.make(id, bundle, options, None)
     }
 
@@ -71,8 +60,9 @@ impl Runtime {
             plan.size_for_pod()?;
         }
         if let Some(arrival) = &arrival {
-            (arrival.check)(&plan)?;
+            arrival.check_plan(&plan)?;
         }
+        trace::step("configuration checked");
         let joined = Joined::open(&plan.namespaces)?;
         let manifest = arrival.as_ref().map(|arrival| arrival.manifest);
         let record = Record {
@@ -95,6 +85,7 @@ impl Runtime {
             updates: manifest.map(|m| m.updates.clone()).unwrap_or_default(),
             is_handed_over: false,
             departing: Vec::new(),
+            volumes: Some(plan.volume_places()),
         };
         let lock = folder.claim()?;
         let container = Container {
@@ -108,10 +99,11 @@ impl Runtime {
             plan: &plan,
             settings: &settings,
             joined: &joined,
+            must_stay: false,
         };
         if let Err(error) = creation.run(&config, options, arrival) {
-            if let Err(error) = creation.container.destroy(&creation.lock) {
-                log::warn!("{error}");
+            if !creation.must_stay {
+                warn_of(creation.container.destroy(&creation.lock));
             }
             return Err(error);
         }
@@ -119,9 +111,11 @@ impl Runtime {
     }
 }
 
-struct Creation<'a> {
-    container: Container,
-    lock: Lock,
+pub(super) struct Creation<'a> {
+    pub container: Container,
+    pub lock: Lock,
+    /// It may have run here, and its record is how anyone can tell.
+    pub must_stay: bool,
     plan: &'a Plan,
     settings: &'a Settings,
     joined: &'a Joined,
@@ -134,6 +128,7 @@ impl Creation<'_> {
         record.cgroup = Cgroup::locate(options.cgroups, plan.cgroups_path.as_deref(), &record.id)?;
         folder.save_config(config)?;
         self.save()?;
+        trace::step("state written");
 
         // Of two containers that are created in one namespace at once, one must see the other.
         if let Some(network) = &joined.network {
@@ -184,7 +179,7 @@ impl Creation<'_> {
             network,
             common_volumes,
             supervisor: options.supervisor,
-            is_arriving: arrival.is_some(),
+            origin: arrival.as_ref().map(Arrival::origin),
         };
         let launcher = Launcher {
             helper,
@@ -196,13 +191,15 @@ impl Creation<'_> {
         let launched = self.direct_launcher(launcher.as_raw_pid(), &director, shape);
         // On failure this drops the director, which ends the launcher's wait.
         let director = launched.map(|()| director);
-        fork::wait(launcher).context("cannot wait for the launcher")?;
+        fork::wait(launcher).context("the container's launcher failed")?;
         let director = director?;
-        self.direct_stand_in(&director, own_client)?;
+        trace::step("helpers started");
+        self.direct_stand_in(&director, own_client, pod.as_ref())?;
         options.launch.write_pid(self.container.state().pid)?;
         match arrival {
             Some(arrival) => self.arrive(&director, arrival),
             None => {
+                trace::step("container set up in the guest");
                 self.release(&director)?;
                 self.container.set_status(Status::Created, &self.lock)
             }
@@ -258,6 +255,7 @@ impl Creation<'_> {
             return Err(Error::refused("a ceiling above the limits", reason));
         }
         self.save()?;
+        trace::step("cgroup made");
         director.proceed(None)?;
         if let UserNamespace::New { uids, gids } = &namespaces.user {
             director.done()?;
@@ -286,22 +284,34 @@ impl Creation<'_> {
         self.save()
     }
 
-    fn direct_stand_in(&mut self, director: &Director, monitor: Client) -> Result<()> {
+    fn direct_stand_in(
+        &mut self,
+        director: &Director,
+        monitor: Client,
+        pod: Option<&Pod>,
+    ) -> Result<()> {
         monitor.hold()?;
+        trace::step("VM started");
         drop(monitor);
         let jail = self.container.vm()?.monitor.namespace("mnt");
         director.proceed(Some(jail.context("cannot open the VM's jail")?.as_fd()))?;
         director.done()?;
+        trace::step("root and volumes mounted");
 
         let state = self.container.state();
         hooks::run(Stage::Prestart, &self.plan.hooks, &state)?;
         hooks::run(Stage::CreateRuntime, &self.plan.hooks, &state)?;
-        director.proceed(None)?;
+        trace::step("hooks run");
+        let cgroup = pod.and_then(Pod::cgroup_of_monitor);
+        let counters = cgroup
+            .unwrap_or(&self.container.record.cgroup)
+            .oom_counters();
+        director.proceed(counters.as_ref().map(AsFd::as_fd))?;
         director.done()
     }
 
     /// From here on the stand-in no longer ends with this process.
-    fn release(&self, director: &Director) -> Result<()> {
+    pub(super) fn release(&self, director: &Director) -> Result<()> {
         let memory = self.container.record.cgroup.folder("memory");
         let open = |folder: &Path| {
             File::options()
@@ -310,19 +320,6 @@ impl Creation<'_> {
                 .ok()
         };
         director.proceed(memory.and_then(open).as_ref().map(AsFd::as_fd))
-    }
-
-    /// The stand-in starts the guest, so that one which has run is not lost with this process.
-    fn arrive(&mut self, director: &Director, arrival: Arrival) -> Result<()> {
-        self.container.repeat_updates()?;
-        let monitor = Client::connect(&self.container.folder.monitor_socket(), TIME_LIMIT)?;
-        (arrival.fill)(&mut self.container, &monitor, &self.lock)?;
-        let adopted = std::mem::take(&mut self.container.record.departing);
-        let running = self.container.set_status(Status::Running, &self.lock);
-        let running = running.and_then(|()| self.release(director));
-        running
-            .and_then(|()| director.done())
-            .inspect_err(|_| self.container.record.departing = adopted)
     }
 
     fn save(&self) -> Result<()> {

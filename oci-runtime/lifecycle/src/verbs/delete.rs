@@ -14,12 +14,12 @@ use crate::{Container, Runtime, State, Status, network};
 
 impl Runtime {
     /// Removes a container that is not running. With `force`, kills it first, and succeeds if it
-    /// does not exist. The guest has no say in it.
+    /// does not exist. The guest can delay that only briefly.
     pub fn delete(&self, id: &str, force: bool) -> Result<()> {
         let folder = Folder::new(&self.root, id)?;
         // A command that holds the lock may be waiting for the guest.
         if let Some(container) = self.open(id).ok().filter(|_| force) {
-            container.end_stand_in()?;
+            container.stop()?;
         }
         let lock = match folder.lock() {
             Err(Error::NotFound(_)) if force => return Ok(()),
@@ -55,9 +55,14 @@ impl Container {
 
     /// The record goes last, so that this can be repeated if it fails or is killed.
     pub(crate) fn destroy(&self, lock: &Lock) -> Result<()> {
-        self.end_stand_in()?;
+        self.stop()?;
         if let Some(vm) = &self.record.vm {
             self.leave(vm)?;
+        }
+        // A stand-in that was its victim could not say so.
+        if self.record.cgroup.has_met_oom_killer() {
+            let id = &self.record.id;
+            log::warn!("the host's OOM killer has killed a monitor or stand-in of container {id}");
         }
         self.record.cgroup.remove()?;
         let hooks = self.folder.config().ok().and_then(|spec| spec.hooks);

@@ -10,9 +10,10 @@ use crate::config::Rights;
 use crate::error::{Context, Error, Result};
 use crate::launch::{self, Helper};
 use crate::monitor::{self, TIME_LIMIT};
+use crate::report::{self, Role};
 use crate::stand_in::{KILLED, Relay, Streams};
 use crate::sys::{fork, privileges, signals};
-use crate::{Container, ProcessSpec, Status};
+use crate::{Container, ProcessSpec, Status, trace};
 
 impl Container {
     /// The container's first process, as a pattern for others.
@@ -23,6 +24,7 @@ impl Container {
     /// Starts another process in the container. Returns the ID of its stand-in, a child of the
     /// calling process.
     pub fn exec(&self, mut process: ProcessSpec, launch: &Launch) -> Result<i32> {
+        trace::begin("exec", &self.record.id);
         self.require("exec in", &[Status::Created, Status::Running])?;
         process.inherit_from(&self.process()?);
         let mut guest = Box::new(process.for_guest()?);
@@ -34,6 +36,7 @@ impl Container {
             );
         }
         let connection = self.connect(TIME_LIMIT)?;
+        trace::step("guest reached");
         let namespaces = self.namespaces()?;
         let streams = Streams::open(&process, launch, None)?;
         guest.stdio = streams.for_guest();
@@ -54,8 +57,10 @@ impl Container {
         let pid = child.as_raw_pid();
         let direct = || {
             self.record.cgroup.add(pid)?;
+            trace::step("stand-in started");
             director.proceed(None)?;
             director.done()?;
+            trace::step("process started");
             launch.write_pid(pid)?;
             director.proceed(None)
         };
@@ -63,7 +68,10 @@ impl Container {
         drop(director);
         started
             .map(|()| pid)
-            .inspect_err(|_| drop(fork::wait(child)))
+            .map_err(|error| match fork::wait(child) {
+                Ok(_) => error,
+                Err(cause) => Error::Failed(format!("the process's stand-in failed: {cause}")),
+            })
     }
 
     /// Those of the stand-in, but for its PID namespace, in the order in which to join them.
@@ -92,7 +100,9 @@ struct ExecStandIn {
 
 impl ExecStandIn {
     fn run(self) -> u8 {
+        report::crashes_of("the process's stand-in", Role::StandIn);
         let mut keep = self.streams.descriptors();
+        keep.extend(report::log_descriptor());
         keep.extend(self.namespaces.iter().map(File::as_fd));
         keep.extend([self.helper.as_fd(), self.connection.as_fd()]);
         // SAFETY: this process uses nothing but `self` from here on.
@@ -107,8 +117,7 @@ impl ExecStandIn {
         let signals = signals::block_all();
         let confine = || {
             isolated?;
-            let _ = rustix::thread::set_name(c"runxc:exec");
-            streams.start_session();
+            streams.start_session(c"runxc:exec");
             for namespace in namespaces {
                 move_into_link_name_space(namespace.as_fd(), None)?;
             }

@@ -4,11 +4,12 @@ use runxc_protocol::Request;
 use rustix::process::Signal;
 
 use crate::error::{Context, Error, Result};
+use crate::monitor::{Client, Patience, loss_warning};
 use crate::sys::process::Process;
 use crate::sys::signals;
 use crate::{Container, Status};
 
-/// How long a guest gets to kill a container itself, which keeps the output that is on its way.
+/// How long a stand-in gets to pass on the output of a container that has ended.
 pub(super) const GRACE: Duration = Duration::from_secs(2);
 /// How long the host's kernel may take to end a process. It may have a VM's memory to free.
 const DYING: Duration = Duration::from_secs(60);
@@ -35,14 +36,7 @@ impl Container {
         };
         match signals::from_number(signal) {
             _ if signal == 0 => Ok(()),
-            Some(Signal::KILL) => {
-                self.thaw_host()?;
-                let asked = status != Status::Creating && self.ask(&request, GRACE).is_ok();
-                if asked && stand_in.ends_within(GRACE) {
-                    return Ok(());
-                }
-                self.end_stand_in()
-            }
+            Some(Signal::KILL) => self.stop(),
             // The stand-in passes it on, so a guest that hangs cannot hold up the engine's `stop`.
             Some(signal) if !all && signal != Signal::STOP => stand_in
                 .signal(signal)
@@ -53,6 +47,27 @@ impl Container {
                 Err(error) => Err(error),
             },
         }
+    }
+
+    /// Kills the container, within a bounded time. A guest that answers first gets to write its files
+    /// back, and to pass on its output.
+    pub(super) fn stop(&self) -> Result<()> {
+        self.thaw_host()?;
+        // One that was handed over has written them already.
+        if !matches!(self.status(), Status::Creating | Status::Stopped)
+            && !self.record.is_handed_over
+        {
+            let monitor = Client::connect(&self.folder.monitor_socket(), Patience::BRIEF.idle);
+            let ends_within = |limit| self.stops_within(limit);
+            match monitor.and_then(|monitor| monitor.kill_container(self.guest_name(), ends_within))
+            {
+                Ok(()) => _ = self.stops_within(GRACE),
+                // The VM may have gone, with the container, before the answer was out.
+                Err(_) if self.stops_within(GRACE) => {}
+                Err(error) => log::warn!("{}", loss_warning(&self.record.id, &error)),
+            }
+        }
+        self.end_stand_in()
     }
 
     /// The monitor ends with the last of its stand-ins, and the guest ends a container whose

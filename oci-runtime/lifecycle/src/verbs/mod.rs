@@ -1,5 +1,6 @@
 //! One file for each thing that can be done to a container.
 
+mod arrive;
 mod checkpoint;
 mod create;
 mod delete;
@@ -13,7 +14,8 @@ mod update;
 use std::fs;
 use std::path::PathBuf;
 
-pub use create::{Arrival, Options};
+pub use arrive::Arrival;
+pub use create::Options;
 pub use update::read_resources;
 
 use crate::error::{Context, Result};
@@ -42,6 +44,7 @@ impl Launch {
         let written =
             fs::write(&partial, pid.to_string()).and_then(|()| fs::rename(&partial, path));
         if written.is_err() {
+            // It may never have been made.
             let _ = fs::remove_file(partial);
         }
         written.context(format_args!("cannot write {}", path.display()))

@@ -11,18 +11,20 @@ use crate::error::{Context, Error, Result, printable};
 use crate::hooks::{self, Stage};
 use crate::monitor::{self, TIME_LIMIT};
 use crate::stand_in::sync_network;
-use crate::{Container, Status};
+use crate::{Container, Status, trace};
 
 impl Container {
     /// Lets the command of a created container run.
     pub fn start(&mut self) -> Result<()> {
+        trace::begin("start", &self.record.id);
         let lock = self.lock_for("start", &[Status::Created])?;
         let hooks = self.folder.config()?.hooks.unwrap_or_default();
         // Some engines set the network up only after `create`.
         sync_network(&self.folder.network_socket(), false)?;
+        trace::step("network copied");
         let in_guest = |hook: &Hook| self.run_hook(hook).map_err(|error| error.to_string());
         if let Err(error) = hooks::run_with(Stage::StartContainer, &hooks, in_guest) {
-            self.end_stand_in()?;
+            self.stop()?;
             return Err(error);
         }
         let mut state = self.state();
@@ -37,8 +39,9 @@ impl Container {
         ) {
             // A short command can end, and its VM with it, before the answer is out.
             Ok(_) | Err(Error::NotRunning) => drop(lock),
-            Err(error) => return self.end_stand_in().and(Err(error)),
+            Err(error) => return self.stop().and(Err(error)),
         }
+        trace::step("command started");
         state.status = Status::Running;
         hooks::run_and_warn(Stage::Poststart, &hooks, &state);
         Ok(())
@@ -72,6 +75,7 @@ impl Container {
             if let Some(limit) = hooks::time_limit(hook) {
                 let connection = connection.try_clone()?;
                 std::thread::spawn(move || {
+                    // The hook's end and the time limit are alike.
                     let _ = finished.recv_timeout(limit);
                     connection.shutdown(Shutdown::Both)
                 });
