@@ -43,6 +43,19 @@ static void call(const char *target, char *out, size_t room)
 	close(line);
 }
 
+/* Leaves the text in a shared mapping of a volume's file. */
+static void store(const char *text)
+{
+	int file = open("/volume/mapped", O_RDWR);
+	char *page;
+
+	if (file < 0)
+		abort();
+	page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+	close(file);
+	memcpy(page, text, strlen(text));
+}
+
 static long skip(FILE *in, long length)
 {
 	long count = 0;
@@ -94,6 +107,8 @@ static void *serve(void *argument)
 		} else if (!strcmp(verb, "sleep")) {
 			dprintf(2, "sleeping %s\n", rest);
 			sleep(atoi(rest));
+		} else if (!strcmp(verb, "store")) {
+			store(rest);
 		} else if (!strcmp(verb, "stream")) {
 			dprintf(client, "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 					"6\r\nfirst\n\r\n");

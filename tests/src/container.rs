@@ -1,7 +1,7 @@
 //! A container that is driven through the runtime's own command line.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -22,6 +22,8 @@ pub struct Container {
     pub rootfs: Rootfs,
     runtime: Vec<&'static str>,
     bundle: TempDir,
+    /// In place of its own state folder.
+    state: Option<PathBuf>,
 }
 
 impl Container {
@@ -47,6 +49,7 @@ impl Container {
             rootfs,
             runtime: vec![Runtime::Runxc.name()],
             bundle: scratch(),
+            state: None,
         };
         let bind = |container: Self, path| container.bind(path, path, "ro");
         shared.into_iter().fold(container, bind).cpus(1)
@@ -58,6 +61,12 @@ impl Container {
         twin.config = self.config.clone();
         twin.config["linux"]["cgroupsPath"] = json!(format!("/{}", twin.id));
         twin
+    }
+
+    /// For the members of a pod, which must have one `--root`.
+    pub fn sharing_state_with(mut self, first: &Self) -> Self {
+        self.state = Some(first.bundle().join("state"));
+        self
     }
 
     pub fn runtime(self, runtime: Runtime) -> Self {
@@ -177,7 +186,10 @@ impl Container {
     fn bare_cli(&self) -> Command {
         let mut command = Command::new(self.runtime[0]);
         command.args(&self.runtime[1..]);
-        command.arg("--root").arg(self.bundle().join("state"));
+        let own = self.bundle().join("state");
+        command
+            .arg("--root")
+            .arg(self.state.as_ref().unwrap_or(&own));
         command.current_dir(self.bundle());
         command
     }
@@ -223,6 +235,29 @@ impl Container {
     #[track_caller]
     pub fn state(&self) -> Value {
         self.command(&["state"]).run().json()
+    }
+
+    /// The status in its state, or `absent`.
+    #[track_caller]
+    pub fn status(&self) -> String {
+        let state = self.command(&["state"]).run();
+        match state.stderr.contains("does not exist") {
+            true => "absent".to_owned(),
+            false => state.json()["status"].as_str().unwrap().to_owned(),
+        }
+    }
+
+    /// The live process of this name in its cgroup, such as `runxc:monitor`.
+    pub fn helper(&self, name: &str) -> Option<u32> {
+        let is_it = |pid: &u32| {
+            let read = |file| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
+            read("comm").trim() == name
+                && read("cgroup").contains(&format!("/{}", self.id))
+                && !read("cmdline").is_empty()
+        };
+        let names = fs::read_dir("/proc").unwrap().flatten();
+        let mut pids = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        pids.find(is_it)
     }
 
     /// The running container's /proc/xlibos/stats.

@@ -56,7 +56,7 @@ impl Hosts {
     /// `runxc migrate WORDS... ID` on one host.
     pub fn migrate(&self, side: usize, words: &[&str]) -> Command {
         let plain = self.sides[side].command(&[&["migrate"], words].concat());
-        let mut command = self.hosts[side].command("runxc");
+        let mut command = self.hosts[side].command(plain.get_program().to_str().unwrap());
         command.args(plain.get_args());
         command.current_dir(self.sides[side].bundle());
         command
@@ -90,12 +90,6 @@ impl Hosts {
     }
 
     pub fn statuses(&self) -> [String; 2] {
-        self.sides.each_ref().map(|side| {
-            let state = side.command(&["state"]).run();
-            match state.stderr.contains("does not exist") {
-                true => "absent".to_owned(),
-                false => state.json()["status"].as_str().unwrap().to_owned(),
-            }
-        })
+        self.sides.each_ref().map(Container::status)
     }
 }

@@ -5,6 +5,7 @@
 
 mod container;
 mod containerd;
+mod counter;
 pub mod cri;
 mod function_host;
 mod hosts;
@@ -19,6 +20,7 @@ pub mod workloads;
 
 pub use container::Container;
 pub use containerd::Containerd;
+pub use counter::Counter;
 pub use function_host::{Answer, Client, FunctionHost};
 pub use hosts::Hosts;
 pub use network::{Namespace, Network};
@@ -29,8 +31,8 @@ pub use runtime::{Mode, Runtime};
 pub use serde_json::{Value, json};
 pub use stats::Stats;
 pub use support::{
-    checkout, is_full, is_installed, kernel_source, prepared, program, record_skip, scratch,
-    unique_name, wait_until,
+    checkout, is_full, is_in_testbed, is_installed, kernel_source, prepared, program, record_skip,
+    scratch, signal, unique_name, wait_until,
 };
 
 /// Ends a test that cannot run here. `cargo xtask test` counts it as skipped and gives the reason.
@@ -39,6 +41,16 @@ macro_rules! skip {
     ($($reason:tt)+) => {
         return $crate::record_skip(&format!($($reason)+))
     };
+}
+
+/// Ends a test for which something is not installed. That fails it under `--full`, which installs
+/// or builds all that any test needs.
+#[macro_export]
+macro_rules! missing {
+    ($($reason:tt)+) => {{
+        assert!(!$crate::is_full(), $($reason)+);
+        $crate::skip!($($reason)+)
+    }};
 }
 
 /// Makes the tests `NAME::runxc` and `NAME::runc` from each `fn NAME(Runtime)`. The run on runc

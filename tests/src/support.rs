@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, fs, process, thread};
 
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 use crate::TIME_LIMIT;
@@ -43,6 +44,17 @@ pub fn kernel_source() -> Option<PathBuf> {
 /// Whether this is `cargo xtask test --full`, for tests that have a short and a long form.
 pub fn is_full() -> bool {
     env::var_os("RUNXC_FULL").is_some_and(|value| value == "1")
+}
+
+/// Whether the machine is one that a test may change for good.
+pub fn is_in_testbed() -> bool {
+    env::var_os("RUNXC_CLOCK").is_some()
+}
+
+/// Does nothing if the process has ended.
+pub fn signal(pid: u32, signal: Signal) {
+    let sent = kill_process(Pid::from_raw(pid as i32).unwrap(), signal);
+    assert!(matches!(sent, Ok(()) | Err(rustix::io::Errno::SRCH)));
 }
 
 /// Whether a program is on the PATH.

@@ -12,10 +12,10 @@ fn a_read_only_volume_stays_so_when_the_guest_remounts_it() {
             grep " $mount virtiofs rw" /proc/mounts > /dev/null
         done
         exec 2>&1
-        ! sh -c 'echo changed > /ro/file'
-        ! rm /ro/file
-        ! touch /ro/new
-        ! mkdir /new
+        if sh -c 'echo changed > /ro/file'; then exit 1; fi
+        if rm /ro/file; then exit 1; fi
+        if touch /ro/new; then exit 1; fi
+        if mkdir /new; then exit 1; fi
         echo done; cat"#);
     scene.play(&attacker, "done", |_, running| {
         let output = running.wait().ok();

@@ -61,16 +61,17 @@ pub fn assert_gone(container: &Container, network: &Network) {
         !mounts.contains(container.rootfs.path().to_str().unwrap()),
         "{mounts}"
     );
+    assert_eq!(traces_in(network), (false, false));
+}
+
+/// Whether the container's namespace has a tap, and whether it has traffic filters.
+fn traces_in(network: &Network) -> (bool, bool) {
     let mut list = Command::new("nsenter");
     list.arg(format!("--net={}", network.server_namespace().display()));
-    let left = list
-        .args(["sh", "-c", "ip -oneline link; tc qdisc"])
-        .run()
-        .ok();
-    assert!(
-        left.contains("eth0") && !left.contains("tap") && !left.contains("ffff:"),
-        "{left}"
-    );
+    let script = "ip -details link; tc qdisc";
+    let left = list.args(["sh", "-ec", script]).run().ok();
+    assert!(left.contains("eth0"), "{left}");
+    (left.contains("tun type tap"), left.contains("ffff:"))
 }
 
 struct Subject {
@@ -99,6 +100,7 @@ impl Subject {
     fn reuse(&self) {
         self.verb(&["run", "--detach"]).ok();
         assert_eq!(self.container.exec("echo again").ok(), "again");
+        assert_eq!(traces_in(&self.network), (true, true));
         self.clean();
     }
 
@@ -227,6 +229,7 @@ fn a_few_kills_and_a_full_disk() {
         subject.verb(&["state"]).stdout.contains("running")
     });
     assert_eq!(subject.container.exec("echo again").ok(), "again");
+    assert_eq!(traces_in(&subject.network), (true, true));
     subject.signal("runxc:monitor", Signal::KILL);
     running.wait().exits_with(137);
     assert_gone(&subject.container, &subject.network);

@@ -99,6 +99,11 @@ fn the_monitor_has_only_its_containers_files() {
             .contains("CapPrm:\t0000000000001000\n")
     );
 
+    let limits = fs::read_to_string(monitor.join("limits")).unwrap();
+    let core = limits.lines().find(|line| line.starts_with("Max core"));
+    let core: Vec<_> = core.unwrap().split_whitespace().skip(4).collect();
+    assert_eq!(core, ["0", "0", "bytes"]);
+
     let [tree] = &names_in(monitor.join("root"))[..] else {
         panic!("the jail holds more than one tree");
     };
@@ -130,7 +135,7 @@ fn the_monitor_has_only_its_containers_files() {
             .display()
             .to_string();
         let allowed = ["anon_inode:", "socket:", "/memfd:", &tree_name];
-        let known = ["/", "/null", "/pagemap"].contains(&&*target)
+        let known = ["/", "/mountinfo", "/null", "/pagemap"].contains(&&*target)
             || allowed.iter().any(|start| target.starts_with(start));
         assert!(known, "{} is {target}", descriptor.display());
     }

@@ -57,7 +57,7 @@ fn version_2() {
 #[test]
 #[ignore = "long"]
 fn version_1() {
-    if std::env::var_os("RUNXC_CLOCK").is_none() {
+    if !runxc_tests::is_in_testbed() {
         skip!("it makes cgroup hierarchies, so it runs only in the testbed");
     }
     isolated(&waiting(), include_str!("cgroup_v1.sh"))
@@ -68,7 +68,7 @@ fn version_1() {
 #[test]
 #[ignore = "long"]
 fn systemd() {
-    if std::env::var_os("RUNXC_CLOCK").is_none() {
+    if !runxc_tests::is_in_testbed() {
         skip!("it boots systemd, so it runs only in the testbed");
     }
     let container = waiting();

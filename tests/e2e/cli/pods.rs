@@ -1,42 +1,8 @@
 //! Containers in one network namespace share a VM, which lasts as long as any of them.
 
 use std::fs;
-use std::process::Command;
 
-use runxc_tests::{Container, Output, Run, wait_until};
-
-/// Runs a command on `member`, with the state folder of `first`.
-fn beside(first: &Container, member: &Container, words: &[&str]) -> Command {
-    // This writes config.json.
-    member.cli();
-    let mut command = first.cli();
-    command
-        .current_dir(member.bundle())
-        .args(words)
-        .arg(&member.id);
-    command
-}
-
-struct Member<'a>(&'a Container, Container);
-
-impl Member<'_> {
-    fn verb(&self, words: &[&str]) -> Output {
-        beside(self.0, &self.1, words).run()
-    }
-
-    fn exec(&self, script: &str) -> String {
-        beside(self.0, &self.1, &["exec"])
-            .args(["sh", "-ec", script])
-            .run()
-            .ok()
-    }
-}
-
-impl Drop for Member<'_> {
-    fn drop(&mut self) {
-        let _ = self.verb(&["delete", "--force"]);
-    }
-}
+use runxc_tests::{Container, Run, wait_until};
 
 #[test]
 fn members_join_and_outlive_the_first() {
@@ -52,37 +18,39 @@ fn members_join_and_outlive_the_first() {
         kinds
             .iter()
             .fold(Container::busybox().args(&["sleep", "998"]), join)
+            .sharing_state_with(&first)
     };
     let network = ("network", "net");
 
-    let apart = Member(&first, joining(&[("ipc", "ipc")]));
+    let apart = joining(&[("ipc", "ipc")]);
     apart
-        .verb(&["create"])
+        .command(&["create"])
+        .run()
         .fails_with("share the network namespace too");
-    let other_mode = Member(
-        &first,
-        joining(&[network]).annotation("io.runxc.mode", "ring3"),
-    );
+    let other_mode = joining(&[network]).annotation("io.runxc.mode", "ring3");
     other_mode
-        .verb(&["create"])
+        .command(&["create"])
+        .run()
         .fails_with("started with ring0");
 
-    let member = Member(&first, joining(&[network, ("ipc", "ipc")]));
-    member.verb(&["run", "--detach"]).ok();
+    let member = joining(&[network, ("ipc", "ipc")]);
+    member.command(&["run", "--detach"]).run().ok();
     assert_eq!(
-        member.exec("wget -qO- 127.0.0.1; test ! -e /tmp/index.html"),
+        member
+            .exec("wget -qO- 127.0.0.1; test ! -e /tmp/index.html")
+            .ok(),
         "first"
     );
     let shared = "cat /proc/sys/kernel/random/boot_id; readlink /proc/self/ns/ipc";
-    assert_eq!(member.exec(shared), first.exec(shared).ok());
+    assert_eq!(member.exec(shared).ok(), first.exec(shared).ok());
 
     first.command(&["pause"]).run().ok();
-    assert_eq!(member.exec("echo awake"), "awake");
+    assert_eq!(member.exec("echo awake").ok(), "awake");
     first.kill("KILL");
     running.wait().exits_with(137);
-    assert_eq!(member.exec("echo alone"), "alone");
+    assert_eq!(member.exec("echo alone").ok(), "alone");
 
-    let procs = format!("/sys/fs/cgroup/{}/cgroup.procs", member.1.id);
+    let procs = format!("/sys/fs/cgroup/{}/cgroup.procs", member.id);
     let is_monitor = |pid: &&str| {
         fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "runxc:monitor\n")
     };
@@ -97,6 +65,6 @@ fn members_join_and_outlive_the_first() {
         1,
         "the first one's files are gone"
     );
-    member.verb(&["delete", "--force"]).ok();
+    member.command(&["delete", "--force"]).run().ok();
     wait_until("the monitor to end", || fs::read_dir(&jail).is_err());
 }

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use runxc_tests::{Run, Runtime, on_both};
+use runxc_tests::{Run, Runtime, is_in_testbed, on_both, skip, wait_until};
+use rustix::time::{ClockId, clock_settime};
 
 use super::{busybox, idle};
 
@@ -26,4 +27,19 @@ fn the_clock_is_right_before_and_after_a_pause(runtime: Runtime) {
     std::thread::sleep(Duration::from_secs(5));
     container.command(&["resume"]).run().ok();
     check();
+}
+
+#[test]
+fn the_guest_follows_when_the_host_s_clock_is_set() {
+    if !is_in_testbed() {
+        skip!("it sets the machine's clock, so it runs only in the testbed");
+    }
+    let (container, _running) = idle(busybox(Runtime::Runxc).capability("CAP_SYS_TIME"));
+    // Other tests share the host's clock, so it is the guest's that goes far astray.
+    let inside = || container.exec("date +%s").ok().parse::<u64>().unwrap();
+    container.exec("date -s 2001-01-01").ok();
+    assert!(inside() < 1_000_000_000);
+    let later = UNIX_EPOCH.elapsed().unwrap() + Duration::from_millis(200);
+    clock_settime(ClockId::Realtime, later.try_into().unwrap()).unwrap();
+    wait_until("the guest's clock", || inside().abs_diff(now()) < 5);
 }

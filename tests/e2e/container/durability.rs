@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use runxc_tests::{Container, Run, Runtime, json, on_both, prepared, scratch, sh, skip};
+use runxc_tests::{Container, Run, Runtime, json, missing, on_both, prepared, scratch, sh};
 
 on_both!(
     #[ignore = "long"]
@@ -38,7 +38,7 @@ fn ids(output: &str, prefix: &str) -> BTreeSet<u32> {
 fn postgresql_keeps_every_committed_row_across_kills(runtime: Runtime) {
     let empty = prepared("container").join("database");
     if !empty.exists() {
-        skip!("PostgreSQL is not installed");
+        missing!("PostgreSQL is not installed");
     }
     let volume = scratch();
     let mut copy = sh(r#"cp -r "$1" "$2/data"; chown -R "$3" "$2""#);

@@ -62,8 +62,8 @@ fn only_the_documented_programs_fail(runtime: Runtime) {
     );
     // Some of the documented failures depend on the host, such as those for cgroup v2.
     let unexpected: Vec<_> = failed.difference(&documented).collect();
-    assert!(
-        total > documented.len() && unexpected.is_empty(),
-        "{unexpected:?}"
-    );
+    assert!(unexpected.is_empty(), "{unexpected:?}");
+    assert_eq!(total, 58);
+    let least = if runtime == Runtime::Runxc { 24 } else { 25 };
+    assert!(total - failed.len() >= least, "{failed:?}");
 }

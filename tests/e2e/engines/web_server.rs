@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use runxc_tests::{Run, checkout, is_installed, prepared, scratch, sh, skip};
+use runxc_tests::{Run, checkout, is_installed, missing, prepared, scratch, sh, skip};
 
 fn serve(engine: &str, user: &str) {
-    if std::env::var_os("RUNXC_CLOCK").is_none() {
+    if !runxc_tests::is_in_testbed() {
         skip!("it starts engines and adds a user, so it runs only in the testbed");
     }
     let installed = match engine {
@@ -14,7 +14,7 @@ fn serve(engine: &str, user: &str) {
         _ => true,
     };
     if !installed {
-        skip!("{engine} is not installed; see tests/e2e/engines/prepare.sh and packages");
+        missing!("{engine} is not installed; see tests/e2e/engines/prepare.sh and packages");
     }
     let folder = scratch();
     // Whatever the engine starts or mounts ends with these namespaces.

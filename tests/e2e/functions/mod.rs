@@ -1,5 +1,6 @@
 //! runxc-fn, and the clones that it serves from.
 
+mod bounds;
 mod clones;
 mod limits;
 mod load;

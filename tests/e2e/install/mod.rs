@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use runxc_tests::{Run, checkout, prepared, program, scratch, sh, skip};
+use runxc_tests::{Run, checkout, missing, prepared, program, scratch, sh};
 
 fn install(how: &str) {
     let inputs = prepared("install");
     if !inputs.join("debian/usr/bin/podman").exists() {
-        skip!("making a clean Debian root takes mmdebstrap, and root's rights");
+        missing!("making a clean Debian root takes mmdebstrap, and root's rights");
     }
     let work = scratch();
     let output = sh(r#"exec unshare --mount --net --pid --fork --kill-child bash "$@""#)

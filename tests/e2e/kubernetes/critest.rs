@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use runxc_tests::{Containerd, Run, Runtime, Value, on_both, prepared, skip};
+use runxc_tests::{Containerd, Run, Runtime, Value, missing, on_both, prepared};
 
 use super::registry;
 
@@ -20,7 +20,7 @@ on_both!(
 fn only_the_known_tests_fail(runtime: Runtime) {
     let program = prepared("kubernetes").join("critest");
     if !program.exists() {
-        skip!("critest is built with Go, which is not installed");
+        missing!("critest is built with Go, which is not installed");
     }
     let name = runtime.name();
     let node = Containerd::start_with(|settings| {
@@ -73,8 +73,11 @@ fn only_the_known_tests_fail(runtime: Runtime) {
     let unknown =
         unknown.map(|spec| format!("{}: {}", spec["LeafNodeText"], spec["Failure"]["Message"]));
     let unknown = Vec::from_iter(unknown).join("\n");
-    assert!(
-        !passed.is_empty() && unknown.is_empty(),
-        "{unknown}\n{output}"
-    );
+    assert!(unknown.is_empty(), "{unknown}\n{output}");
+    let least = match runtime {
+        _ if std::env::var_os("RUNXC_CRITEST_FOCUS").is_some() => 1,
+        Runtime::Runxc => 62,
+        Runtime::Runc => 72,
+    };
+    assert!(passed.len() >= least, "{} pass\n{output}", passed.len());
 }

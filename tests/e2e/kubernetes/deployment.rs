@@ -1,6 +1,6 @@
 use std::fs;
 
-use runxc_tests::{Run, checkout, prepared, skip, wait_until};
+use runxc_tests::{Run, checkout, missing, prepared, skip, wait_until};
 
 use super::cluster::Cluster;
 
@@ -8,9 +8,9 @@ use super::cluster::Cluster;
 #[ignore = "long"]
 fn kubernetes_runs_a_deployment() {
     if !prepared("kubernetes").join("bin/kubelet").exists() {
-        skip!("Kubernetes comes from conda-forge, and micromamba is not installed");
+        missing!("Kubernetes comes from conda-forge, and micromamba is not installed");
     }
-    if std::env::var_os("RUNXC_CLOCK").is_none() {
+    if !runxc_tests::is_in_testbed() {
         skip!("a kubelet changes its machine's sysctls; set RUNXC_TESTBED=1");
     }
     let mut cluster = Cluster::start();

@@ -5,5 +5,6 @@ mod critest;
 mod ctr;
 mod deployment;
 mod pods;
+mod port_forward;
 mod registry;
 mod survival;

@@ -14,6 +14,16 @@ const DIFFERENCES: [(&str, &str); 3] = [
     ("ioperm", "OUT does not fault in ring 0"),
 ];
 
+/// In ring 3 too. Every other must pass there.
+const FAIL_IN_THE_TESTBED: [&str; 1] = ["mov_ss_trap"];
+
+fn listed() -> usize {
+    let lines = include_str!("selftests.list").lines();
+    let kinds = lines.filter_map(|line| line.split_whitespace().nth(1));
+    let runs = |when: &&str| *when == "quick" || (*when == "full" && is_full());
+    kinds.filter(runs).count()
+}
+
 /// A test's exit status, and its verdicts without the text that follows them.
 #[derive(Debug, PartialEq)]
 struct Outcome {
@@ -68,15 +78,14 @@ fn run(mode: Mode) -> BTreeMap<String, (Outcome, String)> {
 fn agree_with_ring_3() {
     let _turn = both_cpus();
     let control = run(Mode::Ring3);
-    let passing = control.values().filter(|(seen, _)| seen.status == 0);
-    assert!(passing.count() > control.len() * 3 / 4, "{control:#?}");
-
-    for (name, (_, output)) in control.iter().filter(|(_, (seen, _))| seen.status != 0) {
-        println!("{name} fails in ring 3:\n{output}");
-    }
+    assert_eq!(control.len(), listed());
+    let failing = control.iter().filter(|(_, (seen, _))| seen.status != 0);
+    let excused = |name: &str| is_in_testbed() && FAIL_IN_THE_TESTBED.contains(&name);
+    let unexcused: Vec<_> = failing.filter(|(name, _)| !excused(name)).collect();
+    assert!(unexcused.is_empty(), "in ring 3: {unexcused:#?}");
 
     let mut surprises = String::new();
-    for mode in [Mode::NoAbom, Mode::Eager] {
+    for mode in [Mode::Ring0, Mode::NoAbom, Mode::Eager] {
         let results = run(mode);
         for (name, (expected, _)) in &control {
             let (seen, output) = &results[name];

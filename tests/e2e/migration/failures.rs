@@ -8,7 +8,7 @@ use std::{fs, io, thread};
 use runxc_tests::{Container, Hosts, Run, Running, TIME_LIMIT, sh, wait_until};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Phase {
+pub enum Phase {
     Offering,
     CopyingLive,
     CopyingStopped,
@@ -81,16 +81,24 @@ fn kill(process: &Running) {
     sh("kill -9 $1").arg(process.pid().to_string()).run().ok();
 }
 
-/// Returns the side on which the container then runs, if it does.
-fn strike(hosts: &Hosts, source: usize, phase: Phase, blow: Blow) -> Option<usize> {
-    println!("{blow:?} while {phase:?}");
+/// A migration that the relay has stopped at one phase.
+pub struct Stopped {
+    pub sender: Running,
+    pub receiver: Running,
+    /// To the sender, and to the receiver.
+    pub links: [UnixStream; 2],
+    pub held_back: Vec<u8>,
+    pub onward: UnixStream,
+}
+
+pub fn stop_at(hosts: &Hosts, source: usize, phase: Phase) -> Stopped {
     let (destination, socket) = (1 - source, hosts.socket(source));
-    let mut receiver = hosts.receive(destination);
+    let receiver = hosts.receive(destination);
     let _ = fs::remove_file(&socket);
     let relay = UnixListener::bind(&socket).unwrap();
     let to = format!("unix:{}", socket.display());
     let mut sender = hosts.migrate(source, &["send", "--timeout=4m", "--to", &to]);
-    let mut sender = sender
+    let sender = sender
         .args((phase == CopyingStopped).then_some("--stop-and-copy"))
         .start();
     let links = [
@@ -98,7 +106,27 @@ fn strike(hosts: &Hosts, source: usize, phase: Phase, blow: Blow) -> Option<usiz
         UnixStream::connect(hosts.socket(destination)).unwrap(),
     ];
     links[0].set_read_timeout(Some(TIME_LIMIT)).unwrap();
-    let (held_back, mut onward) = relay_until(phase, &links[0], &links[1]);
+    let (held_back, onward) = relay_until(phase, &links[0], &links[1]);
+    Stopped {
+        sender,
+        receiver,
+        links,
+        held_back,
+        onward,
+    }
+}
+
+/// Returns the side on which the container then runs, if it does.
+fn strike(hosts: &Hosts, source: usize, phase: Phase, blow: Blow) -> Option<usize> {
+    println!("{blow:?} while {phase:?}");
+    let destination = 1 - source;
+    let Stopped {
+        mut sender,
+        mut receiver,
+        links,
+        held_back,
+        mut onward,
+    } = stop_at(hosts, source, phase);
 
     let kill_vm = |side: usize| {
         let mut kill = sh(r#"kill -9 $(grep -ls "/$1" /proc/[0-9]*/cgroup | cut -d/ -f3)"#);
@@ -162,7 +190,7 @@ fn settle(
         "{statuses:?}"
     );
     match statuses[source].as_str() {
-        "running" => assert!(!has_arrived && phase != Confirming, "{statuses:?}"),
+        "running" => assert!(!matches!(phase, HandingOver | Confirming), "{statuses:?}"),
         "paused" => assert!(may_pause && matches!(phase, HandingOver | Confirming)),
         _ => assert_eq!(blow, Blow::KillSourceVm, "{statuses:?}"),
     }

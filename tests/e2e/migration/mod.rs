@@ -1,5 +1,6 @@
 //! Moving and resizing running containers.
 
+mod commit;
 mod failures;
 mod links;
 mod memory;

@@ -55,6 +55,8 @@ fn a_bad_snapshot_is_refused_with_the_cause_and_the_original_runs_on() {
     };
     save("/proc/nowhere").fails_with("cannot write a snapshot");
     save("good").ok();
+    let mut modes = sh("stat -c %a good good/runxc.snapshot");
+    assert_eq!(modes.current_dir(container.bundle()).run().ok(), "700\n600");
     writeln!(stdin, "after").unwrap();
     running.wait_for("2 after");
 
@@ -83,4 +85,20 @@ fn a_bad_snapshot_is_refused_with_the_cause_and_the_original_runs_on() {
             .fails_with(cause);
         twin.command(&["state"]).run().fails_with("does not exist");
     }
+}
+
+#[test]
+fn a_bundle_without_one_of_the_volumes_is_refused() {
+    let (volume, plain) = (scratch(), Container::busybox().sh(COUNTER));
+    let container = plain.twin().bind(&volume, "/data", "rw");
+    let mut running = container.spawn();
+    let _stdin = say(&mut running, "before", "1 before");
+    container.command(&["checkpoint"]).run().ok();
+    let mut restore = plain.command(&["restore", "--detach"]);
+    restore
+        .arg("--image-path")
+        .arg(container.bundle().join("checkpoint"));
+    restore
+        .run()
+        .fails_with("the container has a volume at /data");
 }
