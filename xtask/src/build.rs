@@ -1,6 +1,7 @@
 //! Builds the products and lays them out in target/stage.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::thread;
 
 use anyhow::{Context, Result};
@@ -32,6 +33,7 @@ pub const HOST_PACKAGES: [&str; 6] = [
 
 /// The programs that users install.
 pub const PRODUCTS: [&str; 4] = ["abom", "containerd-shim-runxc-v2", "runxc", "runxc-fn"];
+const JSON: &str = "--message-format=json-render-diagnostics";
 const STATIC_LINKING: [&str; 3] = ["--", "-C", "target-feature=+crt-static"];
 
 /// Builds and stages everything that runs a container, and the tools of the tests.
@@ -89,15 +91,24 @@ fn install_programs(prefix: &Path, profile: &str, selection: &[&str]) -> Result<
 
 /// Runs cargo and returns the executables of one kind that it built.
 pub fn executables(args: &[&str], kind: &str, last_args: &[&str]) -> Result<Vec<PathBuf>> {
-    let messages = cargo()
-        .args(args)
-        .arg("--message-format=json-render-diagnostics")
-        .args(last_args)
-        .read()?;
-    Ok(messages
+    let mut cargo = cargo();
+    cargo.args(args).arg(JSON).args(last_args);
+    built_by(&mut cargo, |message| message["target"]["kind"][0] == kind)
+}
+
+/// Runs a `cargo test --no-run`, and returns the programs that it would have run.
+pub fn test_programs(cargo: &mut Command) -> Result<Vec<PathBuf>> {
+    built_by(cargo.arg(JSON), |message| {
+        message["profile"]["test"] == true
+    })
+}
+
+fn built_by(cargo: &mut Command, is_wanted: impl Fn(&Value) -> bool) -> Result<Vec<PathBuf>> {
+    Ok(cargo
+        .read()?
         .lines()
         .filter_map(|line| serde_json::from_str::<Value>(line).ok())
-        .filter(|message| message["target"]["kind"][0] == kind)
+        .filter(is_wanted)
         .filter_map(|message| message["executable"].as_str().map(PathBuf::from))
         .collect())
 }

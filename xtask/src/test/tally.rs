@@ -4,12 +4,14 @@ use std::fmt;
 
 use anyhow::Result;
 
+use super::repeats::Repeat;
+
 #[derive(Default)]
 pub struct Tally {
     passed: usize,
     failed: Vec<String>,
     skipped: Vec<String>,
-    /// What went wrong in a run that was then continued.
+    /// Each with the fault of the emulator that it was repeated for.
     repeated: Vec<String>,
 }
 
@@ -59,25 +61,30 @@ impl Tally {
         }
     }
 
-    /// Counts and returns only the tests that passed or gave up, in a run that is to be continued.
-    pub fn add_passes<'a>(&mut self, output: &'a str) -> Vec<&'a str> {
-        let passed = |line: &'a str| line.strip_prefix("test ")?.strip_suffix(" ... ok");
-        let names: Vec<_> = output.lines().filter_map(passed).collect();
-        let failed = |line: &'a str| line.strip_prefix("test ")?.strip_suffix(" ... FAILED");
-        self.repeated
-            .extend(output.lines().filter_map(failed).map(String::from));
-        if !output.contains("\ntest result: ") {
-            self.repeated
-                .push("the rest of a run that was cut short".into());
+    /// Counts the tests of a run that will not be repeated. The run may lack its summary.
+    pub fn add_settled(&mut self, output: &str, repeats: &[Repeat]) {
+        for Repeat { test, fault } in repeats {
+            self.repeated.push(format!("{test}: {fault}"));
         }
-        for name in &names {
-            let notice = format!("skipped {name}: ");
-            match output.lines().find_map(|line| line.strip_prefix(&notice)) {
-                Some(reason) => self.skip(name, reason),
-                None => self.passed += 1,
+        for line in output.lines() {
+            match line
+                .strip_prefix("test ")
+                .and_then(|rest| rest.split_once(" ... "))
+            {
+                Some((test, _)) if repeats.iter().any(|repeat| repeat.test == test) => {}
+                Some((test, "FAILED")) => self.failed.push(test.into()),
+                Some((test, "ok")) => {
+                    let notice = format!("skipped {test}: ");
+                    match output.lines().find_map(|line| line.strip_prefix(&notice)) {
+                        Some(reason) => self.skip(test, reason),
+                        None => self.passed += 1,
+                    }
+                }
+                _ => ignored(line)
+                    .into_iter()
+                    .for_each(|(test, why)| self.skip(test, why)),
             }
         }
-        names
     }
 
     pub fn is_empty(&self) -> bool {
@@ -109,8 +116,13 @@ impl fmt::Display for Tally {
             writeln!(f, "skipped: {test}")?;
         }
         for test in &self.repeated {
-            writeln!(f, "repeated after a failure: {test}")?;
+            writeln!(f, "repeated: {test}")?;
         }
+        writeln!(
+            f,
+            "{} repeated for a fault of the emulator",
+            self.repeated.len()
+        )?;
         for test in &self.failed {
             writeln!(f, "FAILED: {test}")?;
         }
@@ -133,7 +145,8 @@ mod tests {
         tally.add_run("unit tests", output, false);
         assert_eq!(
             tally.to_string(),
-            "skipped: b: long; --full runs it\nskipped: c: no Docker\nFAILED: d\n\
+            "skipped: b: long; --full runs it\nskipped: c: no Docker\n\
+             0 repeated for a fault of the emulator\nFAILED: d\n\
              1 passed, 1 failed, 2 skipped"
         );
     }
@@ -142,11 +155,12 @@ mod tests {
     fn a_run_to_be_continued_counts_only_what_is_settled() {
         let output = "test a ... ok\ntest b ... FAILED\nskipped c: why\ntest c ... ok\ntest d ... ";
         let mut tally = Tally::default();
-        assert_eq!(tally.add_passes(output), ["a", "c"]);
+        let (test, fault) = ("d", "a fault");
+        tally.add_settled(output, &[Repeat { test, fault }]);
         assert_eq!(
             tally.to_string(),
-            "skipped: c: why\nrepeated after a failure: b\n\
-             repeated after a failure: the rest of a run that was cut short\n1 passed, 0 failed, 1 skipped"
+            "skipped: c: why\nrepeated: d: a fault\n1 repeated for a fault of the emulator\n\
+             FAILED: b\n1 passed, 1 failed, 1 skipped"
         );
     }
 

@@ -10,7 +10,15 @@ use crate::{build, host, kernel, packages};
 
 pub fn during(full: bool, work: impl FnOnce()) {
     // apt serves one caller at a time, so whatever a compiler waits for goes first.
-    let _ = packages::require(&[kernel::NEEDS, build::NEEDS, super::lint::NEEDS].concat());
+    let _ = packages::require(
+        &[
+            kernel::NEEDS,
+            build::NEEDS,
+            super::lint::NEEDS,
+            super::fuzz::NEEDS,
+        ]
+        .concat(),
+    );
     let _ = kernel::source();
     thread::scope(|scope| {
         scope.spawn(kernel::default);
