@@ -97,15 +97,28 @@ fn of_a_monitor() {
 }
 
 #[test]
-fn of_a_monitor_by_the_host_s_oom_killer() {
-    let container = idler().memory_mib(256);
-    let running = start(&container);
-    let limit = format!("/sys/fs/cgroup/{}/memory.max", container.id);
-    if !fs::exists(&limit).unwrap() {
+fn by_the_host_s_oom_killer() {
+    if !fs::exists("/sys/fs/cgroup/cgroup.controllers").unwrap() {
         skip!("this host has cgroup v1");
     }
-    fs::write(limit, "8M").unwrap();
-    assert_told(&container, running, 137, "by the host's OOM killer");
+    // The kubelet has the whole cgroup killed, and the stand-in with it.
+    for (whole_group, victim) in [("0", "the VM's monitor"), ("1", "a helper of container ID")] {
+        let script = "echo ready; read -r go; dd if=/dev/zero of=/dev/null bs=200M count=1";
+        let container = Container::busybox().memory_mib(256).sh(script);
+        let mut running = start(&container);
+        let file = |name| format!("/sys/fs/cgroup/{}/memory.{name}", container.id);
+        let used: u64 = fs::read_to_string(file("current"))
+            .unwrap()
+            .trim()
+            .parse()
+            .unwrap();
+        fs::write(file("oom.group"), whole_group).unwrap();
+        fs::write(file("max"), (used + (16 << 20)).to_string()).unwrap();
+        std::io::Write::write_all(&mut running.take_stdin(), b"\n").unwrap();
+        let victim = victim.replace("ID", &container.id);
+        let cause = format!("{victim} was killed by the host's OOM killer");
+        assert_told(&container, running, 137, &cause);
+    }
 }
 
 #[test]

@@ -8,6 +8,7 @@ use crate::error::{Context, Error, Result};
 use crate::hooks::{self, Stage};
 use crate::launch::other_user_namespace;
 use crate::monitor::jail;
+use crate::report::complain;
 use crate::store::{FileId, Folder, Lock, Vm};
 use crate::sys::{fork, privileges};
 use crate::{Container, Runtime, State, Status, network};
@@ -62,7 +63,9 @@ impl Container {
         // A stand-in that was its victim could not say so.
         if self.record.cgroup.has_met_oom_killer() {
             let id = &self.record.id;
-            log::warn!("the host's OOM killer has killed a monitor or stand-in of container {id}");
+            complain(format_args!(
+                "a helper of container {id} was killed by the host's OOM killer"
+            ));
         }
         self.record.cgroup.remove()?;
         let hooks = self.folder.config().ok().and_then(|spec| spec.hooks);
