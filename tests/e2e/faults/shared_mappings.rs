@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use runxc_tests::{Container, Hosts, Run, Runtime, on_both, signal};
+use runxc_tests::{Container, Hosts, Run, Runtime, json, on_both, signal};
 use rustix::process::Signal;
 
 on_both!(after_a_kill_or_a_forced_delete);
@@ -63,7 +63,10 @@ fn after_a_checkpoint() {
 #[test]
 fn after_a_migration() {
     let (container, path) = storing(SIZES[0]);
-    let hosts = Hosts::around(container);
+    // On a slow machine, the guest's periodic writeback would come first.
+    let script = "echo 0 >/proc/sys/vm/dirty_writeback_centisecs; exec witness store /mapped";
+    let container = container.set("/linux/readonlyPaths", json!([]));
+    let hosts = Hosts::around(container.sh(script));
     let mut running = hosts.sides[0].spawn();
     running.wait_for("ready");
     hosts.move_to(1, &["--stop-and-copy"]);
