@@ -64,7 +64,7 @@ fn after_a_checkpoint() {
 fn after_a_migration() {
     let (container, path) = storing(SIZES[0]);
     // On a slow machine, the guest's periodic writeback would come first.
-    let script = "echo 0 >/proc/sys/vm/dirty_writeback_centisecs; exec witness store /mapped";
+    let script = "echo 360000 >/proc/sys/vm/dirty_writeback_centisecs; exec witness store /mapped";
     let container = container.set("/linux/readonlyPaths", json!([]));
     let hosts = Hosts::around(container.sh(script));
     let mut running = hosts.sides[0].spawn();
