@@ -146,10 +146,15 @@ mod tests {
                 match rng.u8(..4) {
                     0 => bus.port_in(port, &mut data),
                     1 => bus.read(fuzz::number(rng), &mut data),
-                    _ => assert!(matches!(
-                        bus.port_out(port, &data),
-                        Ok(()) | Err(ExitReason::Reset)
-                    )),
+                    _ => match bus.port_out(port, &data) {
+                        Ok(()) => {}
+                        Err(ExitReason::Reset) => assert_eq!((port, data), (0x64, vec![0xfe])),
+                        Err(reason) => {
+                            assert_eq!(reason, ExitReason::Panic);
+                            assert!(log(&bus).contains("end Kernel panic"));
+                            break;
+                        }
+                    },
                 }
             }
             assert!(log(&bus).len() <= 68 << 10);

@@ -29,14 +29,19 @@ unsafe extern "C" {
 /// It ends the process. The corpus, and any input that fails, go in the directory RUNXC_FUZZ_CORPUS.
 pub fn run(cases: u64, mut case: Case) {
     let corpus = env::var("RUNXC_FUZZ_CORPUS").expect("RUNXC_FUZZ_CORPUS");
+    let seconds = setting("RUNXC_FUZZ_SECONDS");
     let arguments = [
         "fuzz".to_owned(),
         // To libFuzzer, 0 means any.
         format!("-seed={}", setting("RUNXC_FUZZ_SEED").unwrap_or(0) + 1),
-        match setting("RUNXC_FUZZ_SECONDS") {
+        match seconds {
             Some(seconds) => format!("-max_total_time={seconds}"),
             None => format!("-runs={}", cases.max(MIN_RUNS)),
         },
+        // Compared values include addresses, which differ between runs with the same seed.
+        format!("-use_cmp={}", u8::from(seconds.is_some())),
+        format!("-use_memmem={}", u8::from(seconds.is_some())),
+        "-reload=0".into(),
         // A case makes many choices, so inputs may be long from the start.
         "-len_control=0".into(),
         // Its timer's signal would interrupt the target's system calls.

@@ -49,7 +49,7 @@ pub fn run(filters: &[String], tally: &mut Tally) -> Result<()> {
 
 fn fuzz(program: &Path, name: &str, short: &str) -> Result<()> {
     let corpus = paths::target("fuzz").join(short);
-    // A short run starts from nothing, and so is the same each time. A long one builds on the last.
+    // A short run starts from nothing, so that earlier runs do not steer it. A long one builds on them.
     if std::env::var_os("RUNXC_FUZZ_SECONDS").is_none() {
         files::remove_dir(&corpus)?;
     }
