@@ -10,7 +10,6 @@ use std::process::ExitCode;
 use abom::scan::{self, Finding};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-
 use report::Report;
 
 /// Shows what X-LibOS's system call patcher would do to a program
@@ -19,7 +18,7 @@ use report::Report;
 enum Command {
     /// List the system call sites, which of them would be patched once hot, and why not the rest
     Scan {
-        /// An ELF file, or a folder to search without following symbolic links
+        /// An ELF file, or a directory to search without following symbolic links
         #[arg(value_name = "FILE|DIR")]
         path: PathBuf,
         /// Print JSON

@@ -20,7 +20,6 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use runxc_tests::{checkout, json};
-
 use selection::Selection;
 use table::Table;
 

@@ -109,7 +109,7 @@ impl Idler {
         sizes.sum::<f64>() / KIB_PER_MIB
     }
 
-    /// Of the monitor and the stand-in together.
+    /// Of the monitor and the proxy together.
     fn overhead_mib(&self) -> f64 {
         let maps = self.process_files("smaps").concat();
         let mappings = maps.split("\nSize").skip(1);

@@ -14,7 +14,7 @@ use crate::cgroup::Cgroup;
 use crate::files::{self, MappedFiles};
 use crate::process::{self, Child, Gate, Launch, Streams};
 use crate::rootfs::{self, SharedTmpfs};
-use crate::session::errands::Messenger;
+use crate::session::requests::Messenger;
 use crate::{log, sys};
 
 static CONTAINERS: Mutex<BTreeMap<String, Arc<Container>>> = Mutex::new(BTreeMap::new());

@@ -3,13 +3,13 @@
 //! Each connection from the host has a thread, which blocks as it likes. Every container has a PID
 //! namespace with its own reaper, so a thread waits only for the child that it forked.
 
-mod arrival;
 mod boot;
 mod cgroup;
 mod clock;
 mod container;
 mod dial;
 mod files;
+mod identity;
 mod network;
 mod offload;
 mod process;

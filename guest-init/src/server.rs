@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use runxc_protocol::{
-    self as protocol, Exit, FromProcess, Opening, PORT, READY_PORT, Reply, Request,
+    self as protocol, Exit, FromProcess, Opening, PORT, Progress, READY_PORT, Reply, Request,
     receive_opening, send,
 };
 use rustix::event::PollFlags;
@@ -16,8 +16,8 @@ use rustix::system::{RebootCommand, reboot};
 
 use crate::container::{self, Container};
 use crate::session::Session;
-use crate::session::errands::{self, Errand};
-use crate::{arrival, clock, dial, log, network, process_list, resolver, sys, tasks, vsock};
+use crate::session::requests::{self, SessionRequest};
+use crate::{clock, dial, identity, log, network, process_list, resolver, sys, tasks, vsock};
 
 const STACK_SIZE: usize = 512 << 10;
 
@@ -53,6 +53,7 @@ fn answer(mut connection: File) {
     let result = match receive_opening(&mut connection) {
         Ok(Opening::Request(request)) => carry_out(request, &mut connection),
         Ok(Opening::Task(task)) => return tasks::answer(task, &mut connection),
+        Ok(Opening::UnknownTask) => return sys::reply(&mut connection, &Progress::Unsupported),
         Err(protocol::Error::Closed) => return,
         Err(error) => Err(error.into()),
     };
@@ -87,16 +88,16 @@ fn carry_out(request: Request, connection: &mut File) -> Result<Option<Reply>> {
         Request::Shutdown => shut_down(connection)?,
         Request::Suspend { id, freeze } => {
             let connection = connection.try_clone()?;
-            let errand = Errand::Suspend { connection, freeze };
+            let request = SessionRequest::Suspend { connection, freeze };
             let container = container::find(&id)?;
             *sys::lock(&container.mapped_files) = Default::default();
-            return container.session.send(errand).map(|()| None);
+            return container.session.send(request).map(|()| None);
         }
         Request::Attach { id, arrival } => {
             let container = container::find(&id)?;
-            arrival::settle_in(&container, &arrival)?;
-            let errand = Errand::Attach(connection.try_clone()?);
-            return container.session.send(errand).map(|()| None);
+            identity::assume(&container, &arrival)?;
+            let request = SessionRequest::Attach(connection.try_clone()?);
+            return container.session.send(request).map(|()| None);
         }
         Request::Dial { port } => return dial::relay(connection, port).map(|()| None),
         Request::Compact => sys::set("/proc/sys/vm/compact_memory", 1)?,
@@ -106,12 +107,12 @@ fn carry_out(request: Request, connection: &mut File) -> Result<Option<Reply>> {
 
 fn create(spec: protocol::Container, connection: &mut File) -> Result<()> {
     let _busy = container::Busy::new()?;
-    let (messenger, errands) = errands::pair()?;
+    let (messenger, requests) = requests::pair()?;
     let (container, child, streams) = Container::create(spec, messenger)?;
     let mut session = Session::new(connection, &child, streams);
-    session.stand_for(container.cgroup(), &errands);
+    session.stand_for(container.cgroup(), &requests);
     let exit = session.run(|| container.stop());
-    drop(errands);
+    drop(requests);
     container.remove();
     report(exit, connection);
     Ok(())

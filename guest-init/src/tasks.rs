@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
-use runxc_protocol::{Progress, Task, send};
+use anyhow::Result;
+use runxc_protocol::{Features, Progress, Task, send};
 
 use crate::files::{self, MappedFiles, OnProgress};
 use crate::{container, sys};
@@ -20,16 +20,18 @@ pub fn answer(task: Task, connection: &mut File) {
         }
         Ok(())
     };
-    let outcome = match carry_out(task, &mut on_progress) {
-        Ok(()) => Progress::Done,
-        Err(error) => Progress::Failed(sys::failure(&error)),
-    };
+    let outcome = carry_out(task, &mut on_progress);
+    let outcome = outcome.unwrap_or_else(|error| Progress::Failed(sys::failure(&error)));
     sys::reply(connection, &outcome);
 }
 
-fn carry_out(task: Task, on_progress: OnProgress) -> Result<()> {
+fn carry_out(task: Task, on_progress: OnProgress) -> Result<Progress> {
     match task {
-        Task::WriteBack => files::write_back_with_progress(on_progress),
+        Task::Hello { .. } => {
+            let features = Features::all().bits();
+            return Ok(Progress::Hello { features });
+        }
+        Task::WriteBack {} => files::write_back_with_progress(on_progress),
         Task::NoteMappedFiles { id } => {
             let container = container::find(&id)?;
             let noted = MappedFiles::note(&container.cgroup().pids()?, on_progress)?;
@@ -43,6 +45,7 @@ fn carry_out(task: Task, on_progress: OnProgress) -> Result<()> {
             files::close_kept()?;
             files::drop_cached(&container.cgroup().pids()?)
         }
-        _ => bail!("this guest-init does not know the task"),
+        _ => return Ok(Progress::Unsupported),
     }
+    .map(|()| Progress::Done)
 }

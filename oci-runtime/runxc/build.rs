@@ -1,4 +1,4 @@
-//! `include_dir!` does not notice a file that is added to the folder.
+//! `include_dir!` does not notice a file that is added to the directory.
 
 fn main() {
     println!("cargo::rerun-if-changed=../../xlibos-patches");

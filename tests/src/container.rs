@@ -12,7 +12,7 @@ use crate::{Mode, Output, Rootfs, Run, Running, Runtime, Stats, scratch, unique_
 
 const CPU_PERIOD: u32 = 100_000;
 
-/// A bundle, an ID and a state folder of its own. Dropping it runs `delete --force`.
+/// A bundle, an ID and a state directory of its own. Dropping it runs `delete --force`.
 ///
 /// It starts out as podman would make it, with one CPU, no network and no seccomp profile.
 pub struct Container {
@@ -22,7 +22,7 @@ pub struct Container {
     pub rootfs: Rootfs,
     runtime: Vec<&'static str>,
     bundle: TempDir,
-    /// In place of its own state folder.
+    /// In place of its own state directory.
     state: Option<PathBuf>,
 }
 
@@ -55,7 +55,7 @@ impl Container {
         shared.into_iter().fold(container, bind).cpus(1)
     }
 
-    /// Another bundle, ID and state folder for the same config and files, as on another host.
+    /// Another bundle, ID and state directory for the same config and files, as on another host.
     pub fn twin(&self) -> Self {
         let mut twin = Self::system();
         twin.config = self.config.clone();
@@ -150,7 +150,7 @@ impl Container {
             .fold(self, add)
     }
 
-    /// Mounts a host file or folder. `access` is `ro` or `rw`.
+    /// Mounts a host file or directory. `access` is `ro` or `rw`.
     pub fn bind(self, source: impl AsRef<Path>, destination: &str, access: &str) -> Self {
         let mount = json!({
             "type": "bind",
@@ -170,7 +170,7 @@ impl Container {
         self.push("/linux/namespaces", namespace)
     }
 
-    /// The folder of config.json. The runtime's `--root` is its subfolder `state`.
+    /// The directory of config.json. The runtime's `--root` is its subdirectory `state`.
     pub fn bundle(&self) -> &Path {
         self.bundle.path()
     }

@@ -13,7 +13,7 @@ use crate::{Namespace, Run, Running, checkout, json, scratch, sh, wait_until};
 pub struct Containerd {
     daemon: Option<Running>,
     pub network: Namespace,
-    folder: TempDir,
+    dir: TempDir,
 }
 
 impl Containerd {
@@ -30,21 +30,21 @@ impl Containerd {
         let mut this = Self {
             daemon: None,
             network: Namespace::create(),
-            folder: scratch(),
+            dir: scratch(),
         };
-        let (folder, image) = (this.folder().display(), Self::IMAGE);
+        let (dir, image) = (this.dir().display(), Self::IMAGE);
         let snippet = fs::read_to_string(checkout().join("xtask/dist/engines/containerd.toml"));
         let settings = format!(
-            r#"root = "{folder}/root"
-state = "{folder}/state"
-grpc.address = "{folder}/socket"
+            r#"root = "{dir}/root"
+state = "{dir}/state"
+grpc.address = "{dir}/socket"
 disabled_plugins = ["io.containerd.internal.v1.opt"]
 {}
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = "/usr/lib/cni"
-conf_dir = "{folder}/cni"
+conf_dir = "{dir}/cni"
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "{image}"
 disable_apparmor = true
@@ -70,12 +70,12 @@ netns_mounts_under_state_dir = true
         this
     }
 
-    pub fn folder(&self) -> &Path {
-        self.folder.path()
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.folder().join(name)
+        self.dir().join(name)
     }
 
     /// Makes an image of one layer.
@@ -85,13 +85,13 @@ netns_mounts_under_state_dir = true
         let image = json!({"architecture": "amd64", "os": "linux", "config": config,
             "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{sum}")]}});
         let manifest = json!([{"Config": "image.json", "RepoTags": names, "Layers": ["layer"]}]);
-        let folder = scratch();
-        fs::write(folder.path().join("image.json"), image.to_string()).unwrap();
-        fs::write(folder.path().join("manifest.json"), manifest.to_string()).unwrap();
+        let dir = scratch();
+        fs::write(dir.path().join("image.json"), image.to_string()).unwrap();
+        fs::write(dir.path().join("manifest.json"), manifest.to_string()).unwrap();
         let mut pack = sh("cp $1 layer; tar --create --file archive layer *.json");
-        pack.arg(layer).current_dir(&folder).run().ok();
+        pack.arg(layer).current_dir(&dir).run().ok();
         let mut import = self.ctr(&["images", "import"]);
-        import.arg(folder.path().join("archive")).run().ok();
+        import.arg(dir.path().join("archive")).run().ok();
     }
 
     /// Also after [`Self::kill`].
@@ -150,10 +150,10 @@ impl Drop for Containerd {
             ctr "$1" tasks list --quiet | while read -r id; do
                 ctr "$1" tasks delete --force "$id" || true
             done"#;
-        clean_up(sh(script).arg(self.folder()));
+        clean_up(sh(script).arg(self.dir()));
         self.kill();
         let script = r#"findmnt --raw --noheadings --output TARGET | grep -F "$1/" | sort --reverse |
             xargs --no-run-if-empty umount --lazy"#;
-        clean_up(sh(script).arg(self.folder()));
+        clean_up(sh(script).arg(self.dir()));
     }
 }

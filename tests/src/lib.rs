@@ -25,14 +25,14 @@ pub use function_host::{Answer, Client, FunctionHost};
 pub use hosts::Hosts;
 pub use network::{Namespace, Network};
 pub use podman::{Pod, Podman, PodmanContainer};
-pub use process::{Output, Run, Running, TIME_LIMIT, sh};
+pub use process::{Output, Run, Running, sh};
 pub use rootfs::Rootfs;
 pub use runtime::{Mode, Runtime};
 pub use serde_json::{Value, json};
 pub use stats::Stats;
 pub use support::{
-    checkout, is_full, is_in_testbed, is_installed, kernel_source, prepared, program, record_skip,
-    scratch, signal, unique_name, wait_until,
+    TIME_LIMIT, checkout, is_full, is_in_testbed, is_installed, kernel_source, prepared, program,
+    record_skip, scratch, signal, unique_name, wait_until,
 };
 
 /// Ends a test that cannot run here. `cargo xtask test` counts it as skipped and gives the reason.

@@ -1,21 +1,17 @@
 //! Running programs with a time limit.
 
-use std::fmt;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ChildStdin, Command, Stdio};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fmt, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tempfile::NamedTempFile;
 
-use crate::support::back_off;
-
-/// How long anything may take by default. It tells a hang from a loaded, emulated machine.
-pub const TIME_LIMIT: Duration = Duration::from_secs(240);
+use crate::support::{TIME_LIMIT, back_off};
 
 /// How much of each stream a failure shows.
 const SHOWN_BYTES: usize = 8192;

@@ -68,12 +68,12 @@ impl Rootfs {
         self.path().join(path.trim_start_matches('/'))
     }
 
-    /// The host folders that the container needs mounted, read-only, at the same paths.
+    /// The host directories that the container needs mounted, read-only, at the same paths.
     pub fn shared(&self) -> &[&'static str] {
         &self.shared
     }
 
-    /// Writes a file and the folders above it.
+    /// Writes a file and the directories above it.
     pub fn write(&self, path: &str, content: impl AsRef<[u8]>) {
         let path = self.join(path);
         fs::create_dir_all(path.parent().unwrap()).unwrap();

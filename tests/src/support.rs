@@ -10,7 +10,8 @@ use std::{env, fs, process, thread};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use crate::TIME_LIMIT;
+/// How long anything may take by default. It tells a hang from a loaded, emulated machine.
+pub const TIME_LIMIT: Duration = Duration::from_secs(240);
 
 /// The top of the source tree.
 pub fn checkout() -> &'static Path {
@@ -31,7 +32,7 @@ pub fn program(name: &str) -> PathBuf {
     path
 }
 
-/// The folder that the `prepare.sh` of a test module filled.
+/// The directory that the `prepare.sh` of a test module filled.
 pub fn prepared(module: &str) -> PathBuf {
     checkout().join("target/prepared").join(module)
 }
@@ -63,13 +64,13 @@ pub fn is_installed(name: &str) -> bool {
     env::split_paths(&path).any(|dir| dir.join(name).is_file())
 }
 
-/// An empty folder that every user may enter, removed when dropped.
+/// An empty directory that every user may enter, removed when dropped.
 pub fn scratch() -> TempDir {
     tempfile::Builder::new()
         .prefix("runxc-")
         .permissions(fs::Permissions::from_mode(0o755))
         .tempdir()
-        .expect("cannot make a scratch folder")
+        .expect("cannot make a scratch directory")
 }
 
 /// A name that no other running test has, and that is part of no other. It fits an interface.

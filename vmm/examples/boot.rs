@@ -6,7 +6,9 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::{env, io};
 
-use runxc_vmm::{Boot, Config, ExitReason, Machine, Piece, Share, Vsock, check_kvm, open_kvm};
+use runxc_vmm::{
+    Boot, Config, ExitReason, InitramfsPart, Machine, Share, Vsock, check_kvm, open_kvm,
+};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args: Vec<String> = env::args().skip(1).collect();
@@ -19,7 +21,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         kvm,
         boot: Some(Boot {
             kernel: File::open(kernel)?,
-            initramfs: vec![Piece::file(File::open(initramfs)?)?],
+            initramfs: vec![InitramfsPart::file(File::open(initramfs)?)?],
             command_line: parameters.join(" "),
             cpu: Default::default(),
         }),

@@ -10,7 +10,7 @@ use crate::console::Console;
 use crate::exit::ExitReason;
 use crate::layout::{REBOOT_FLAG, VIRTIO, VIRTIO_STRIDE};
 use crate::memory::Memory;
-use crate::thread::lock;
+use crate::sync::lock;
 use crate::virtio::Transport;
 
 const SERIAL: Range<u16> = 0x3f8..0x400;
@@ -77,10 +77,11 @@ impl Bus {
 mod tests {
     use std::io::{Read, Seek};
 
+    use runxc_fuzz as fuzz;
+
     use super::*;
     use crate::memory;
-    use crate::thread::event;
-    use runxc_fuzz as fuzz;
+    use crate::sync::event;
 
     fn bus(copy: Option<std::fs::File>) -> Bus {
         Bus {

@@ -38,20 +38,20 @@ pub struct Boot {
     /// An ELF kernel with a PVH entry point.
     pub kernel: File,
     /// Loaded end to end.
-    pub initramfs: Vec<Piece>,
+    pub initramfs: Vec<InitramfsPart>,
     /// Follows the parameters that the VMM sets.
     pub command_line: String,
     pub cpu: CpuModel,
 }
 
 /// A part of the initramfs.
-pub enum Piece {
+pub enum InitramfsPart {
     Bytes(Cow<'static, [u8]>),
     /// Read straight into the guest's memory, up to this length.
     File(File, u64),
 }
 
-impl Piece {
+impl InitramfsPart {
     pub fn file(file: File) -> io::Result<Self> {
         let size = file.metadata()?.len();
         Ok(Self::File(file, size))
@@ -68,8 +68,8 @@ impl Piece {
 impl Boot {
     pub fn files(&self) -> impl Iterator<Item = &File> {
         let pieces = self.initramfs.iter().filter_map(|piece| match piece {
-            Piece::Bytes(_) => None,
-            Piece::File(file, _) => Some(file),
+            InitramfsPart::Bytes(_) => None,
+            InitramfsPart::File(file, _) => Some(file),
         });
         pieces.chain([&self.kernel])
     }

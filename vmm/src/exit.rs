@@ -6,8 +6,8 @@ use std::{fmt, io};
 
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::brake::Brake;
-use crate::thread::{event, ring};
+use crate::pause_gate::PauseGate;
+use crate::sync::{event, ring};
 
 #[derive(Clone, Debug)]
 pub struct Exit {
@@ -52,7 +52,7 @@ impl fmt::Display for ExitReason {
 /// anyone hears that it has gone.
 pub(crate) struct Ending {
     reason: OnceLock<ExitReason>,
-    pub brake: Brake,
+    pub pause_gate: PauseGate,
     begun: EventFd,
     completed: EventFd,
     outcome: OnceLock<ExitReason>,
@@ -62,7 +62,7 @@ impl Ending {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
             reason: OnceLock::new(),
-            brake: Brake::default(),
+            pause_gate: PauseGate::default(),
             begun: event()?,
             completed: event()?,
             outcome: OnceLock::new(),
@@ -74,7 +74,7 @@ impl Ending {
         if self.reason.set(reason).is_err() {
             return;
         }
-        self.brake.end();
+        self.pause_gate.end();
         ring(&self.begun);
     }
 

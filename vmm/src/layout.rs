@@ -25,6 +25,12 @@ pub const ABOVE_HOLE: u64 = 1 << 32;
 pub const SERIAL_IRQ: u32 = 4;
 pub const IO_APIC_PINS: u8 = 24;
 
+/// The virtio devices by index, under their names in a snapshot. A saved guest knows the address of
+/// each, so a new one goes at the end.
+pub const VIRTIO_DEVICES: [&str; 12] = [
+    "net0", "net1", "net2", "net3", "net4", "net5", "net6", "net7", "vsock", "rng", "balloon", "fs",
+];
+
 /// The registers of the virtio device with this index.
 pub fn virtio_address(index: usize) -> u64 {
     VIRTIO + index as u64 * VIRTIO_STRIDE

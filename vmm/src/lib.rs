@@ -7,11 +7,12 @@
 //! with an [`ExitReason`]; see docs/security.md.
 
 mod boot;
-mod brake;
 mod bus;
 mod config;
 mod console;
 mod cpu;
+mod cpu_model;
+mod deprecated;
 mod error;
 mod exit;
 mod host;
@@ -19,16 +20,21 @@ mod layout;
 mod machine;
 mod memory;
 mod pages;
+mod pause_gate;
 mod processor;
 pub mod seccomp;
 mod snapshot;
 mod state;
+mod sync;
 mod thread;
 mod virtio;
 mod vm;
 
-pub use config::{Boot, Config, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Nic, Piece, Share, Vsock};
-pub use cpu::CpuModel;
+pub use config::{
+    Boot, Config, InitramfsPart, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Nic, Share, Vsock,
+};
+pub use cpu_model::CpuModel;
+pub use deprecated::*;
 pub use error::Error;
 pub use exit::{Exit, ExitReason};
 pub use host::{HostError, check_host, check_kvm, open_kvm};

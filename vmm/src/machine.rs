@@ -15,7 +15,8 @@ use crate::exit::{Ending, ExitReason};
 use crate::memory::{self, Memory, Paging};
 use crate::seccomp::Kind;
 use crate::state::Saved;
-use crate::thread::{Spawner, event, lock};
+use crate::sync::{event, lock};
+use crate::thread::Spawner;
 use crate::virtio::{self, Interrupt, Transport, Worker};
 use crate::vm::{Parts, Vm};
 use crate::{boot, host, layout};
@@ -186,7 +187,7 @@ impl Machine {
                     let outcome = lock(&vm.vcpus[id]).run(&vm.bus);
                     outcome.unwrap_or_else(|reason| vm.ending.begin(reason));
                 };
-                while vm.ending.brake.turn(run) {}
+                while vm.ending.pause_gate.turn(run) {}
             })?;
         }
         Ok(vm)

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
+use rustix::mm::{Advice, madvise};
 use vm_memory::{GuestAddress, GuestMemory, GuestMemoryMmap, GuestMemoryRegion, VolatileSlice};
 
-use crate::error::{During, Error, os_result};
+use crate::error::{During, Error};
 use crate::layout::{ABOVE_HOLE, DEVICE_HOLE};
 
 pub const PAGE: u64 = 4096;
@@ -31,11 +32,11 @@ pub fn allocate(bytes: u64) -> Result<Memory, Error> {
     // A host without huge pages refuses the advice.
     if let Ok(start) = memory.get_host_address(GuestAddress(0)) {
         // SAFETY: the range is our own mapping, and keeps its contents.
-        unsafe {
-            libc::madvise(
+        let _ = unsafe {
+            madvise(
                 start.cast(),
                 bytes.min(SPARSE) as usize,
-                libc::MADV_NOHUGEPAGE,
+                Advice::LinuxNoHugepage,
             )
         };
     }
@@ -53,23 +54,24 @@ pub struct Paging {
 
 impl Paging {
     pub(crate) fn apply(self, memory: &Memory) -> Result<(), Error> {
-        advise(memory, libc::MADV_DONTDUMP).during("keep the guest's memory out of core dumps")?;
+        advise(memory, Advice::LinuxDontDump)
+            .during("keep the guest's memory out of core dumps")?;
         if self.small_pages {
             // A host without huge pages refuses the advice.
-            let _ = advise(memory, libc::MADV_NOHUGEPAGE);
+            let _ = advise(memory, Advice::LinuxNoHugepage);
         }
         if self.mergeable {
-            advise(memory, libc::MADV_MERGEABLE).during("offer the guest's memory to KSM")?;
+            advise(memory, Advice::LinuxMergeable).during("offer the guest's memory to KSM")?;
         }
         Ok(())
     }
 }
 
 /// For advice that keeps the contents.
-pub fn advise(memory: &Memory, advice: i32) -> io::Result<()> {
+pub fn advise(memory: &Memory, advice: Advice) -> io::Result<()> {
     memory.iter().try_for_each(|region| {
         // SAFETY: the range is our own mapping, to which no reference exists.
-        os_result(unsafe { libc::madvise(region.as_ptr().cast(), region.size(), advice) }).map(drop)
+        Ok(unsafe { madvise(region.as_ptr().cast(), region.size(), advice) }?)
     })
 }
 
@@ -92,12 +94,13 @@ pub fn discard(range: &VolatileSlice) {
     let start = range.ptr_guard_mut().as_ptr();
     let skipped = start.align_offset(PAGE_SIZE);
     let length = range.len().saturating_sub(skipped) / PAGE_SIZE * PAGE_SIZE;
+    // Pages that the host cannot free are still good memory.
     // SAFETY: the pages lie in guest memory, to which no reference exists.
-    unsafe {
-        libc::madvise(
+    let _ = unsafe {
+        madvise(
             start.wrapping_add(skipped).cast(),
             length,
-            libc::MADV_DONTNEED,
+            Advice::LinuxDontNeed,
         )
     };
 }

@@ -92,8 +92,9 @@ impl PageSet {
 mod tests {
     use std::collections::BTreeSet;
 
-    use super::*;
     use runxc_fuzz as fuzz;
+
+    use super::*;
 
     #[test]
     fn a_set_gives_back_what_was_put_in() {

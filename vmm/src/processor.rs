@@ -2,8 +2,7 @@
 
 use std::arch::x86_64::__cpuid;
 
-use crate::cpu::HYPERVISOR;
-
+pub const HYPERVISOR: u32 = 1 << 31;
 const HYPERVISOR_LEAF: u32 = 0x4000_0000;
 
 #[derive(Debug)]

@@ -29,6 +29,10 @@ pub enum StateError {
         found: String,
         version: u16,
     },
+    #[error("the saved state lacks its section {0:?}")]
+    Missing(String),
+    #[error("the saved state needs {0:?}, which only a newer runxc has")]
+    Unknown(String),
     #[error("the state of {0} is damaged")]
     Damaged(&'static str),
     #[error("{0}")]

@@ -2,15 +2,16 @@
 
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::{io, ptr, thread};
 
-use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use crate::error::{During, Error, os_result};
 use crate::exit::{Ending, ExitReason};
 use crate::seccomp::{Filter, Kind};
 
+const SIGNAL_STACK: usize = 64 << 10;
 const FAULTS: [i32; 6] = [
     libc::SIGBUS,
     libc::SIGFPE,
@@ -80,24 +81,20 @@ pub fn block_signals() {
 
 fn prepare(kind: Kind) -> io::Result<()> {
     block_signals();
+    // The standard library gives threads one only after `main` has begun, and a monitor runs before.
+    // Without it, an overflow of the stack could not be reported.
+    let stack = Vec::<u8>::with_capacity(SIGNAL_STACK).leak();
+    let stack = libc::stack_t {
+        ss_sp: stack.as_mut_ptr().cast(),
+        ss_flags: 0,
+        ss_size: SIGNAL_STACK,
+    };
+    // SAFETY: the memory is never freed, and nothing else uses it.
+    os_result(unsafe { libc::sigaltstack(&stack, ptr::null_mut()) })?;
     if kind == Kind::Files {
         // The file server changes its umask and directory in mid-request.
         // SAFETY: affects only those, and only for this thread.
-        os_result(unsafe { libc::unshare(libc::CLONE_FS) })?;
+        unsafe { unshare_unsafe(UnshareFlags::FS) }?;
     }
     Ok(())
-}
-
-/// A panic ends the VM, and the threads that clean up still need their locks.
-pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-pub fn event() -> io::Result<EventFd> {
-    EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)
-}
-
-pub fn ring(event: &EventFd) {
-    // It fails only once it has been rung 2^64 times.
-    let _ = event.write(1);
 }

@@ -16,10 +16,11 @@ use crate::config::{NIC_SLOTS, Nic};
 use crate::cpu::Vcpu;
 use crate::error::Error;
 use crate::exit::{Ending, Exit, ExitReason};
+use crate::layout::VIRTIO_DEVICES;
 use crate::memory::Paging;
 use crate::state::Saved;
-use crate::thread::lock;
-use crate::virtio::{Net, Vsock};
+use crate::sync::lock;
+use crate::virtio::{Net, Transport, Vsock};
 
 /// The VM runs until it ends or the process does, whether or not a handle is left.
 #[derive(Clone)]
@@ -46,9 +47,13 @@ impl Vm {
         Self(Arc::new(parts))
     }
 
+    pub(crate) fn devices(&self) -> impl Iterator<Item = (&'static str, &Arc<Transport>)> {
+        VIRTIO_DEVICES.into_iter().zip(&self.0.bus.virtio)
+    }
+
     /// Returns once neither a vCPU nor a device touches the guest's memory. Its clock runs on.
     pub fn pause(&self) -> Result<(), Error> {
-        self.0.ending.brake.apply();
+        self.0.ending.pause_gate.close();
         let mut devices = self.0.bus.virtio.iter();
         Ok(devices.try_for_each(|device| device.pause())?)
     }
@@ -56,12 +61,12 @@ impl Vm {
     /// If a lock that was let go of cannot be taken again, the VM ends.
     pub fn resume(&self) {
         self.0.bus.virtio.iter().for_each(|device| device.resume());
-        self.0.ending.brake.release();
+        self.0.ending.pause_gate.open();
     }
 
     /// Keeps the vCPUs out of the guest for this long from now, and returns at once.
     pub fn stall(&self, time: Duration) {
-        self.0.ending.brake.stall(time);
+        self.0.ending.pause_gate.stall(time);
     }
 
     /// Gives up a paused guest's file locks on the host, for its successor to take.

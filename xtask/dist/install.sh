@@ -24,14 +24,14 @@ record() {
 	undo="$1 '$(printf %s "$2" | sed "s/'/'\\\\''/g")'
 $undo"
 }
-make_folder() {
+make_dir() {
 	[ ! -d "$1" ] || return 0
-	make_folder "$(dirname "$1")"
+	make_dir "$(dirname "$1")"
 	mkdir "$1"
 	record 'rmdir --ignore-fail-on-non-empty' "$1"
 }
 claim() {
-	make_folder "$(dirname "$1")"
+	make_dir "$(dirname "$1")"
 	record 'rm -f' "$1"
 }
 

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 pub use runxc_kernel::tools::FOR_A_BUILD as NEEDS;
-use runxc_kernel::{DEBIAN_PACKAGE, DEBIAN_TARBALL, Kernel, Recipe, Source, Workshop, git};
+use runxc_kernel::{DEBIAN_PACKAGE, DEBIAN_TARBALL, Kernel, KernelBuilder, Recipe, Source, git};
 
 use crate::command::Run;
 use crate::{files, packages, paths};
@@ -59,12 +59,12 @@ pub fn default() -> Result<Kernel> {
 
 /// Puts a kernel below `prefix`, where the runxc of that prefix finds it by `name`.
 pub fn install(kernel: &Kernel, prefix: &Path, name: &str) -> Result<()> {
-    let folder = prefix.join("lib/runxc/kernels").join(name);
-    files::copy(&recipe().interface(), &folder.join("interface"), 0o644)?;
+    let dir = prefix.join("lib/runxc/kernels").join(name);
+    files::copy(&recipe().interface(), &dir.join("interface"), 0o644)?;
     if kernel.config.exists() {
-        files::copy(&kernel.config, &folder.join("config"), 0o644)?;
+        files::copy(&kernel.config, &dir.join("config"), 0o644)?;
     }
-    files::copy(&kernel.vmlinux, &folder.join("vmlinux"), 0o644)
+    files::copy(&kernel.vmlinux, &dir.join("vmlinux"), 0o644)
 }
 
 /// Finds Linux's source, and installs Debian's package if that is the one to be used.
@@ -78,18 +78,18 @@ pub fn source() -> Result<Source> {
 
 /// Linux without the series.
 pub fn source_tree() -> Result<PathBuf> {
-    source()?.tree(&workshop()?)
+    source()?.tree(&builder()?)
 }
 
 pub fn build(fragments: &[PathBuf]) -> Result<Kernel> {
     let name = fragments
         .last()
         .map_or("default".into(), |last| files::name(last));
-    workshop()?.build(&name, &source()?, &recipe(), fragments)
+    builder()?.build(&name, &source()?, &recipe(), fragments)
 }
 
-fn workshop() -> Result<Workshop> {
-    Ok(Workshop {
+fn builder() -> Result<KernelBuilder> {
+    Ok(KernelBuilder {
         cache: paths::cache()?,
         require: packages::require,
     })

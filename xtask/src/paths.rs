@@ -12,7 +12,7 @@ pub fn checkout() -> &'static Path {
         .expect("xtask/ lies inside the checkout")
 }
 
-/// A file or folder that xtask makes for this checkout.
+/// A file or directory that xtask makes for this checkout.
 pub fn target(name: &str) -> PathBuf {
     checkout().join("target").join(name)
 }
@@ -28,7 +28,7 @@ pub fn from_env(name: &str) -> Option<PathBuf> {
     value.map(PathBuf::from)
 }
 
-/// The folder for what is slow to make and shared between checkouts.
+/// The directory for what is slow to make and shared between checkouts.
 pub fn cache() -> Result<PathBuf> {
     let dir = from_env("RUNXC_CACHE")
         .or_else(|| Some(from_env("XDG_CACHE_HOME")?.join("runxc")))

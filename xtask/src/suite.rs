@@ -1,4 +1,4 @@
-//! What a folder of tests or benchmarks needs made before it runs.
+//! What a directory of tests or benchmarks needs made before it runs.
 //!
 //! All of it is made outside the testbed, which has no network and compiles slowly.
 
@@ -15,7 +15,7 @@ use crate::{files, kernel, packages, paths};
 pub const C_WARNINGS: [&str; 4] = ["-Wall", "-Wextra", "-Wshadow", "-Werror"];
 const DEFAULT_BUILD: &str = "gcc -static -pthread";
 
-/// A folder that may hold `packages`, `kernels`, `programs/*.c` and `prepare.sh`.
+/// A directory that may hold `packages`, `kernels`, `programs/*.c` and `prepare.sh`.
 pub struct Suite {
     pub name: String,
     dir: PathBuf,

@@ -108,7 +108,7 @@ fn bad_files_get_a_clear_error() {
 }
 
 #[test]
-fn a_folder_is_searched_past_other_and_damaged_files() {
+fn a_directory_is_searched_past_other_and_damaged_files() {
     let dir = tempfile::tempdir().unwrap();
     let at = |name| dir.path().join(name);
     let file = elf_with(GETPID, READ_EXECUTE);

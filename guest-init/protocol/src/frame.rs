@@ -1,14 +1,16 @@
-//! Framing: a little-endian `u16` version and `u32` length, then the message in
-//! postcard's encoding.
+//! Framing: a little-endian `u16` version and `u32` length, then the message: in
+//! postcard's encoding for version 1, and in CBOR for version 2.
 
 use std::io::{self, Read, Write};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Failure, Opening, Reply, Request, Task, VERSION};
+use crate::{Failure, VERSION};
 
 const HEADER_LEN: usize = 6;
+/// Of nested CBOR values.
+const MAX_DEPTH: usize = 16;
 
 /// Something that travels in a frame.
 pub trait Message: Serialize + DeserializeOwned {
@@ -42,8 +44,12 @@ pub enum Error {
 
 /// Returns the frame for `message`.
 pub fn encode<M: Message>(message: &M) -> Result<Vec<u8>, Error> {
-    let mut frame =
-        postcard::to_extend(message, vec![0; HEADER_LEN]).map_err(|_| Error::Malformed)?;
+    let mut frame = vec![0; HEADER_LEN];
+    if M::VERSION == VERSION {
+        frame = postcard::to_extend(message, frame).map_err(|_| Error::Malformed)?;
+    } else {
+        ciborium::into_writer(message, &mut frame).map_err(|_| Error::Malformed)?;
+    }
     let len = within_limit::<M>(frame.len() - HEADER_LEN)?;
     frame[..2].copy_from_slice(&M::VERSION.to_le_bytes());
     frame[2..HEADER_LEN].copy_from_slice(&(len as u32).to_le_bytes());
@@ -73,21 +79,12 @@ pub fn receive<M: Message>(connection: &mut impl Read) -> Result<M, Error> {
     read_body(connection, &header)
 }
 
-/// Reads the first message of a connection, in the guest.
-pub fn receive_opening(connection: &mut impl Read) -> Result<Opening, Error> {
-    let header = read_header(connection)?;
-    match header.starts_with(&Task::VERSION.to_le_bytes()) {
-        true => read_body(connection, &header).map(Opening::Task),
-        false => read_body(connection, &header).map(Opening::Request),
-    }
-}
-
-fn read_header(connection: &mut impl Read) -> Result<[u8; HEADER_LEN], Error> {
+pub(crate) fn read_header(connection: &mut impl Read) -> Result<[u8; HEADER_LEN], Error> {
     let mut header = [0; HEADER_LEN];
     read(connection, &mut header).map(|()| header)
 }
 
-fn read_body<M: Message>(
+pub(crate) fn read_body<M: Message>(
     connection: &mut impl Read,
     header: &[u8; HEADER_LEN],
 ) -> Result<M, Error> {
@@ -101,16 +98,6 @@ fn read(connection: &mut impl Read, buffer: &mut [u8]) -> Result<(), Error> {
         io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => Error::Closed,
         _ => Error::Io(e),
     })
-}
-
-/// Makes the request of a new connection. [`Reply::Failed`] comes back as
-/// [`Error::Failed`].
-pub fn call(connection: &mut (impl Read + Write), request: &Request) -> Result<Reply, Error> {
-    send(connection, request)?;
-    match receive(connection)? {
-        Reply::Failed(failure) => Err(failure.into()),
-        reply => Ok(reply),
-    }
 }
 
 fn body_len<M: Message>(header: &[u8; HEADER_LEN]) -> Result<usize, Error> {
@@ -129,9 +116,15 @@ fn within_limit<M: Message>(len: usize) -> Result<usize, Error> {
     Ok(len)
 }
 
-fn parse<M: Message>(body: &[u8]) -> Result<M, Error> {
-    match postcard::take_from_bytes(body) {
-        Ok((message, [])) => Ok(message),
+fn parse<M: Message>(mut body: &[u8]) -> Result<M, Error> {
+    let parsed = if M::VERSION == VERSION {
+        postcard::take_from_bytes(body).ok()
+    } else {
+        let message = ciborium::de::from_reader_with_recursion_limit(&mut body, MAX_DEPTH);
+        message.ok().map(|message| (message, body))
+    };
+    match parsed {
+        Some((message, [])) => Ok(message),
         _ => Err(Error::Malformed),
     }
 }

@@ -12,7 +12,7 @@
 //! | [`Request::Dial`] | The bytes of a TCP connection |
 //! | [`Request::Suspend`] | Nothing; its end is the message |
 //!
-//! A connection can also begin with a [`Task`].
+//! A connection can also begin with a [`Task`]. [`hello`] tells which ones a guest knows.
 //!
 //! The guest is hostile. [`call`], [`receive`] and [`Session`] bound what they
 //! accept from it; how long to wait is the caller's choice (socket timeouts).
@@ -20,6 +20,9 @@
 #![forbid(unsafe_code)]
 
 mod container;
+mod deprecated;
+mod exchange;
+mod failure;
 mod frame;
 mod network;
 mod request;
@@ -28,6 +31,9 @@ mod stream;
 mod task;
 
 pub use container::*;
+pub use deprecated::*;
+pub use exchange::*;
+pub use failure::*;
 pub use frame::*;
 pub use network::*;
 pub use request::*;
@@ -37,7 +43,7 @@ pub use task::*;
 
 /// Sent in every frame but those of a [`Task`]. A snapshot holds a guest-init,
 /// which later releases must talk to, and the encoding is positional: so change
-/// no message. Add a variant only at the end of an enum that is `non_exhaustive`.
+/// no message. A new request is a [`Task`].
 pub const VERSION: u16 = 1;
 
 /// The vsock port on which guest-init listens.

@@ -1,11 +1,10 @@
 //! The first message of a connection, and its answer.
 
-use std::fmt::{self, Write};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Container, Message, Network, Process, Resources};
+use crate::{Bytes, Container, Failure, Message, Network, Process, Resources};
 
 /// What the host asks. The reply is [`Reply::Done`] unless stated.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,7 +44,7 @@ pub enum Request {
     /// the container waits for `Attach`.
     Suspend { id: String, freeze: bool },
     /// Takes the place of the connection that created the container.
-    Attach { id: String, arrival: Arrival },
+    Attach { id: String, arrival: Identity },
     /// Joins this connection to a TCP port on the guest's loopback.
     Dial { port: u16 },
     /// Gathers free memory into blocks that the host can take back.
@@ -54,7 +53,7 @@ pub enum Request {
 
 /// What a copy of a VM must not share with its original.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Arrival {
+pub struct Identity {
     /// Since the Unix epoch.
     pub now: Duration,
     pub seed: [u8; 32],
@@ -78,35 +77,6 @@ pub enum Reply {
 impl Message for Reply {
     const MAX_LEN: usize = 1 << 20;
 }
-
-/// Why the guest could not do something, in runc's words where engines match
-/// on them ("executable file not found", "permission denied").
-///
-/// It displays as one line of bounded length without control characters.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Failure(String);
-
-impl Failure {
-    const MAX_SHOWN: usize = 2048;
-
-    pub fn new(message: impl Into<String>) -> Self {
-        Self(message.into())
-    }
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().take(Self::MAX_SHOWN).try_for_each(|c| {
-            if c.is_control() {
-                write!(f, "{}", c.escape_default())
-            } else {
-                f.write_char(c)
-            }
-        })
-    }
-}
-
-impl std::error::Error for Failure {}
 
 /// One process of a container. Its IDs mean nothing on the host.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

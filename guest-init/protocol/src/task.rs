@@ -1,19 +1,32 @@
-//! Work whose length depends on the container, so that no fixed time limit would suit it. The guest
-//! reports its progress, and the host waits for as long as it likes that.
+//! The requests that later releases can extend. Their frames have version 2 and hold CBOR, in which
+//! fields have names: an unknown field is skipped, and a new one needs `#[serde(default)]`. A new
+//! task needs a bit in [`Features`].
 //!
-//! These frames have version 2. A guest-init from before them answers with a frame of version 1,
-//! which the host sees as [`Error::Version`](crate::Error::Version).
+//! The guest reports a task's progress, and the host decides how long to wait.
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, Message, Request};
+use crate::{Failure, Message};
 
-/// It takes the place of a [`Request`], and is answered with [`Progress`].
+bitflags::bitflags! {
+    /// What a guest-init can do beyond the first release's.
+    #[derive(Clone, Copy, Debug, PartialEq)]
+    pub struct Features: u64 {
+        /// [`Task::WriteBack`]
+        const WRITE_BACK = 1 << 0;
+        /// [`Task::NoteMappedFiles`] and [`Task::RefreshFiles`]
+        const CHECK_FILES = 1 << 1;
+    }
+}
+
+/// It takes the place of a [`Request`](crate::Request), and is answered with [`Progress`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Task {
+    /// Has the host's [`Features`], and is answered with the guest's. See [`hello`](crate::hello).
+    Hello { features: u64 },
     /// Writes to the host what processes have stored through shared mappings.
-    WriteBack,
+    WriteBack {},
     /// Notes the contents of the files that a suspended container runs or has mapped.
     NoteMappedFiles { id: String },
     /// For a restored container, before `Attach`. Fails if one of those files has changed, and
@@ -21,20 +34,29 @@ pub enum Task {
     RefreshFiles { id: String },
 }
 
+impl Task {
+    /// What a guest-init must have to know this task.
+    pub fn feature(&self) -> Features {
+        match self {
+            Self::Hello { .. } => Features::empty(),
+            Self::WriteBack {} => Features::WRITE_BACK,
+            Self::NoteMappedFiles { .. } | Self::RefreshFiles { .. } => Features::CHECK_FILES,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Progress {
+    Hello {
+        features: u64,
+    },
+    /// The task is one of a later release.
+    Unsupported,
     /// In a unit of the task's own. Another message follows.
     Left(u64),
     Done,
     Failed(Failure),
-}
-
-/// The first message of a connection.
-#[derive(Debug, PartialEq)]
-pub enum Opening {
-    Request(Request),
-    Task(Task),
 }
 
 impl Message for Task {

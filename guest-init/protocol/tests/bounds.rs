@@ -34,8 +34,8 @@ fn output_beyond_the_window_ends_the_session() {
 fn a_task_is_told_from_a_request_and_from_an_older_guest_s_answer() {
     let opening = |frame: Vec<u8>| receive_opening(&mut &frame[..]).unwrap();
     assert_eq!(
-        opening(encode(&Task::WriteBack).unwrap()),
-        Opening::Task(Task::WriteBack)
+        opening(encode(&Task::WriteBack {}).unwrap()),
+        Opening::Task(Task::WriteBack {})
     );
     assert_eq!(
         opening(encode(&Request::Compact).unwrap()),

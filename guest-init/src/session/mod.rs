@@ -1,6 +1,6 @@
 //! The guest's end of a process: copies its streams, and sees it to its exit.
 
-pub mod errands;
+pub mod requests;
 mod stream;
 mod suspension;
 
@@ -14,7 +14,7 @@ use runxc_protocol::{Exit, FromProcess, MAX_CHUNK, Reply, ToProcess, decode, enc
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};
 
-use self::errands::Errands;
+use self::requests::SessionRequests;
 use self::stream::Stream;
 use crate::cgroup::{self, Cgroup, Events};
 use crate::process::{self, Child, Streams};
@@ -37,12 +37,12 @@ pub struct Session<'a> {
 #[derive(Clone, Copy)]
 struct Duties<'a> {
     cgroup: &'a Cgroup,
-    errands: &'a Errands,
+    requests: &'a SessionRequests,
 }
 
 #[derive(Clone, Copy)]
 enum Source {
-    Errands,
+    SessionRequests,
     Host,
     Child,
     Memory,
@@ -65,9 +65,9 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Reports the OOM kills in `cgroup`, and runs the container's errands.
-    pub fn stand_for(&mut self, cgroup: &'a Cgroup, errands: &'a Errands) {
-        self.duties = Some(Duties { cgroup, errands });
+    /// Reports the OOM kills in `cgroup`, and runs the container's requests.
+    pub fn stand_for(&mut self, cgroup: &'a Cgroup, requests: &'a SessionRequests) {
+        self.duties = Some(Duties { cgroup, requests });
         self.memory_events = cgroup.memory_events().ok();
     }
 
@@ -107,9 +107,11 @@ impl<'a> Session<'a> {
     fn step(&mut self) -> Result<()> {
         for (source, events) in self.wait()? {
             match source {
-                Source::Errands if self.exit.is_some() => {}
+                Source::SessionRequests if self.exit.is_some() => {}
                 // The other events may be those of a connection that this replaces.
-                Source::Errands => return self.duties.map_or(Ok(()), |d| self.run_errands(d)),
+                Source::SessionRequests => {
+                    return self.duties.map_or(Ok(()), |d| self.run_errands(d));
+                }
                 Source::Host => self.listen()?,
                 Source::Child => self.exit = Some(self.child.wait()?),
                 Source::Memory => self.report_oom_kills()?,
@@ -123,8 +125,8 @@ impl<'a> Session<'a> {
         let mut watched = vec![(Source::Host, self.connection.as_fd(), PollFlags::IN)];
         if self.exit.is_none() {
             watched.push((Source::Child, self.child.as_fd(), PollFlags::IN));
-            let errands = self.duties.map(|duties| duties.errands.as_fd());
-            watched.extend(errands.map(|fd| (Source::Errands, fd, PollFlags::IN)));
+            let requests = self.duties.map(|duties| duties.requests.as_fd());
+            watched.extend(requests.map(|fd| (Source::SessionRequests, fd, PollFlags::IN)));
         }
         if let Some(events) = &self.memory_events {
             watched.push((Source::Memory, events.as_fd(), PollFlags::PRI));

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use runxc_protocol::{Failure, Reply, send};
 use rustix::event::PollFlags;
 
-use super::errands::Errand;
+use super::requests::SessionRequest;
 use super::stream::Stream;
 use super::{Duties, Session};
 use crate::files;
@@ -24,9 +24,9 @@ impl Session<'_> {
     /// Whatever goes wrong with a request, the container goes on. An error is that of its own
     /// connection.
     pub(super) fn run_errands(&mut self, duties: Duties) -> Result<()> {
-        for errand in duties.errands.take() {
-            match errand {
-                Errand::Suspend { connection, freeze } => {
+        for request in duties.requests.take() {
+            match request {
+                SessionRequest::Suspend { connection, freeze } => {
                     let moved = self.suspend(connection, freeze, duties)?;
                     // The copy of a paused container runs.
                     if freeze || moved {
@@ -36,7 +36,7 @@ impl Session<'_> {
                         send(&mut self.connection, &Reply::Done)?;
                     }
                 }
-                Errand::Attach(connection) => refuse(connection, "has not been moved"),
+                SessionRequest::Attach(connection) => refuse(connection, "has not been moved"),
             }
         }
         Ok(())
@@ -63,9 +63,11 @@ impl Session<'_> {
             return Ok(false);
         }
         let successor = loop {
-            match duties.errands.wait()? {
-                Errand::Attach(connection) => break connection,
-                Errand::Suspend { connection, .. } => refuse(connection, "is still arriving"),
+            match duties.requests.wait()? {
+                SessionRequest::Attach(connection) => break connection,
+                SessionRequest::Suspend { connection, .. } => {
+                    refuse(connection, "is still arriving")
+                }
             }
         };
         let (new, old) = (successor.as_raw_fd(), self.connection.as_raw_fd());

@@ -20,7 +20,7 @@ const CAPABILITIES: [&str; 7] = [
     "CAP_SETUID",
 ];
 
-/// Returns the text, and the folder to which its paths are relative.
+/// Returns the text, and the directory to which its paths are relative.
 pub fn describe<'a>(name: &str, function: &'a Function) -> Result<(Vec<u8>, &'a Path)> {
     for path in function.rootfs.iter().chain(function.volumes.values()) {
         let what = || format!("cannot use {}", path.display());
@@ -31,8 +31,8 @@ pub fn describe<'a>(name: &str, function: &'a Function) -> Result<(Vec<u8>, &'a 
         None => plain(name, function)?,
     };
     apply(function, &mut spec)?;
-    let folder = function.bundle.as_deref().unwrap_or(Path::new("/"));
-    Ok((serde_json::to_vec(&spec)?, folder))
+    let dir = function.bundle.as_deref().unwrap_or(Path::new("/"));
+    Ok((serde_json::to_vec(&spec)?, dir))
 }
 
 fn read(path: &Path) -> Result<Value> {

@@ -115,10 +115,10 @@ impl Config {
             "{} has no [functions.NAME]",
             path.display()
         );
-        let folder = std::path::absolute(path)?.with_file_name("");
+        let dir = std::path::absolute(path)?.with_file_name("");
         for function in config.functions.values_mut() {
             let start = function.span().start;
-            let settled = function.get_mut().settle(&folder);
+            let settled = function.get_mut().settle(&dir);
             settled.map_err(|error| invalid(start, &error.to_string()))?;
         }
         Ok(Self { source, ..config })
@@ -136,8 +136,8 @@ fn place((path, bytes): &(PathBuf, Vec<u8>), offset: usize) -> String {
 }
 
 impl Function {
-    /// Checks the keys against each other, and takes relative paths from `folder`.
-    fn settle(&mut self, folder: &Path) -> Result<()> {
+    /// Checks the keys against each other, and takes relative paths from `dir`.
+    fn settle(&mut self, dir: &Path) -> Result<()> {
         ensure!(
             self.bundle.is_some() != self.rootfs.is_some(),
             "a function needs either `bundle` or `rootfs`"
@@ -153,7 +153,7 @@ impl Function {
         ensure!(self.scratch.0 >= 1 << 20, "`scratch` must be at least 1m");
         let paths = self.bundle.iter_mut().chain(&mut self.rootfs);
         for path in paths.chain(self.volumes.values_mut()) {
-            *path = folder.join(&path);
+            *path = dir.join(&path);
         }
         Ok(())
     }

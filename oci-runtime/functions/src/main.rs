@@ -9,8 +9,8 @@ mod metrics;
 mod pool;
 mod refusal;
 mod server;
-mod template;
 mod upstream;
+mod warm_up;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -21,7 +21,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use runxc_lifecycle::{Bridge, Nursery};
+use runxc_lifecycle::{Bridge, Template};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::task::JoinSet;
 
@@ -58,17 +58,16 @@ fn say(message: impl Display) {
 
 fn run(cli: &Cli) -> Result<()> {
     let config = Config::load(&cli.config)?;
-    let mut nurseries = BTreeMap::new();
-    // These fork, so they come before the first thread.
+    let mut templates = BTreeMap::new();
     for (name, function) in &config.functions {
         let start = || {
             let (spec, bundle) = bundle::describe(&name.0, function.get_ref())?;
             let scratch = function.get_ref().scratch.0;
-            let nursery = (!cli.check).then(|| Nursery::start(&spec, bundle, scratch));
-            anyhow::Ok(nursery.transpose()?)
+            let template = (!cli.check).then(|| Template::start(&spec, bundle, scratch));
+            anyhow::Ok(template.transpose()?)
         };
-        let nursery = start().with_context(|| config.place_of(function.span().start))?;
-        nurseries.extend(nursery.map(|nursery| (name.0.clone(), nursery)));
+        let template = start().with_context(|| config.place_of(function.span().start))?;
+        templates.extend(template.map(|template| (name.0.clone(), template)));
     }
     if cli.check {
         return Ok(());
@@ -78,16 +77,16 @@ fn run(cli: &Cli) -> Result<()> {
     setrlimit(Resource::Nofile, descriptors).context("cannot raise the limit on open files")?;
 
     let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
-    let served = runtime.block_on(serve(&config, &nurseries));
-    for nursery in nurseries.values() {
+    let served = runtime.block_on(serve(&config, &templates));
+    for template in templates.values() {
         // One that is lost has been reported.
-        let _ = nursery.close();
+        let _ = template.close();
     }
     runtime.shutdown_background();
     served
 }
 
-async fn serve(config: &Config, nurseries: &BTreeMap<String, Arc<Nursery>>) -> Result<()> {
+async fn serve(config: &Config, templates: &BTreeMap<String, Arc<Template>>) -> Result<()> {
     let server = Server::bind(config).await?;
     let bridge = config.network.as_ref().map(|network| {
         let (start, network) = (network.span().start, network.get_ref());
@@ -99,11 +98,11 @@ async fn serve(config: &Config, nurseries: &BTreeMap<String, Arc<Nursery>>) -> R
         (Metrics::default(), BTreeMap::new(), JoinSet::new());
     for (name, function) in &config.functions {
         let (name, function) = (name.0.clone(), function.get_ref().clone());
-        let (nursery, counters) = (nurseries[&name].clone(), metrics.add(&name));
-        let pool = Pool::new(name.clone(), function, nursery, bridge.clone(), counters);
+        let (template, counters) = (templates[&name].clone(), metrics.add(&name));
+        let pool = Pool::new(name.clone(), function, template, bridge.clone(), counters);
         pools.insert(name.clone(), pool.clone());
         warming.spawn(async move {
-            let made = template::make(&pool).await;
+            let made = warm_up::make_template(&pool).await;
             made.with_context(|| format!("function {name} did not start"))
         });
     }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::Instant;
 
-use runxc_lifecycle::{Bridge, Instance, Nursery};
+use runxc_lifecycle::{Bridge, Sandbox, Template};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::{AbortHandle, spawn_blocking};
 
@@ -19,7 +19,7 @@ pub static LOST: Notify = Notify::const_new();
 pub struct Pool {
     pub name: String,
     pub function: Function,
-    pub nursery: Arc<Nursery>,
+    pub template: Arc<Template>,
     pub bridge: Option<Arc<Bridge>>,
     pub counters: Counters,
     /// One for each request that may be in a clone.
@@ -39,7 +39,7 @@ struct Member {
 
 /// A clone, which is killed with the last reference.
 struct Worker {
-    started: watch::Sender<Option<Result<Arc<Instance>, String>>>,
+    started: watch::Sender<Option<Result<Arc<Sandbox>, String>>>,
     idle_connections: Mutex<Vec<Connection>>,
     slot: OnceLock<Arc<Slot>>,
 }
@@ -67,7 +67,7 @@ impl Pool {
     pub fn new(
         name: String,
         function: Function,
-        nursery: Arc<Nursery>,
+        template: Arc<Template>,
         bridge: Option<Arc<Bridge>>,
         counters: Counters,
     ) -> Arc<Self> {
@@ -78,7 +78,7 @@ impl Pool {
             members: Mutex::default(),
             name,
             function,
-            nursery,
+            template,
             bridge,
             counters,
         })
@@ -160,7 +160,7 @@ impl Pool {
         self: &Arc<Self>,
         worker: Weak<Worker>,
         slot: Arc<Slot>,
-    ) -> Result<Arc<Instance>, String> {
+    ) -> Result<Arc<Sandbox>, String> {
         let (pool, start) = (self.clone(), Instant::now());
         let on_end = move |reason| {
             drop(slot);
@@ -171,10 +171,10 @@ impl Pool {
                 say(format_args!("{}: a clone is lost: {reason}", pool.name));
             }
         };
-        let spawned = self.nursery.spawn(self.bridge.as_ref(), on_end);
+        let spawned = self.template.spawn(self.bridge.as_ref(), on_end);
         match spawned {
             Ok(_) => (self.counters.start_time).observe(start.elapsed().as_secs_f64()),
-            Err(_) if self.nursery.is_lost() => LOST.notify_one(),
+            Err(_) if self.template.is_lost() => LOST.notify_one(),
             Err(_) => {}
         }
         spawned.map(Arc::new).map_err(|error| error.to_string())
@@ -206,7 +206,7 @@ impl Pool {
 
 impl Lease {
     /// Waits until the clone has started.
-    pub async fn instance(&self) -> Result<Arc<Instance>, Refusal> {
+    pub async fn instance(&self) -> Result<Arc<Sandbox>, Refusal> {
         let mut started = self.worker.started.subscribe();
         let started = started.wait_for(Option::is_some).await;
         let started = started.ok().and_then(|started| started.clone());

@@ -7,7 +7,7 @@ use http_body_util::combinators::BoxBody;
 use hyper::body::Bytes;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
-use runxc_lifecycle::Instance;
+use runxc_lifecycle::Sandbox;
 use tokio::net::UnixStream;
 use tokio::task::spawn_blocking;
 
@@ -17,7 +17,7 @@ pub type Connection = SendRequest<RequestBody>;
 /// Bounds the head of an answer, which the guest writes.
 const MAX_BUFFER: usize = 128 << 10;
 
-pub async fn dial(instance: &Arc<Instance>, port: u16) -> Result<UnixStream> {
+pub async fn dial(instance: &Arc<Sandbox>, port: u16) -> Result<UnixStream> {
     // A guest that hangs must not be kept alive by the wait for it.
     let dialler = instance.dialler();
     let stream = spawn_blocking(move || dialler(port)).await??;
@@ -25,7 +25,7 @@ pub async fn dial(instance: &Arc<Instance>, port: u16) -> Result<UnixStream> {
     Ok(UnixStream::from_std(stream)?)
 }
 
-pub async fn connect(instance: &Arc<Instance>, port: u16) -> Result<Connection> {
+pub async fn connect(instance: &Arc<Sandbox>, port: u16) -> Result<Connection> {
     let stream = TokioIo::new(dial(instance, port).await?);
     let mut builder = http1::Builder::new();
     let (sender, connection) = builder.max_buf_size(MAX_BUFFER).handshake(stream).await?;

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -48,4 +49,17 @@ impl Run for Command {
         // SAFETY: the closure makes two system calls and neither allocates nor locks.
         unsafe { self.pre_exec(arm) }
     }
+}
+
+/// Git in `dir`, blind to the user's settings and to any repository above it.
+pub(crate) fn git_in(dir: &Path) -> Command {
+    let mut git = Command::new("git");
+    git.current_dir(dir);
+    git.env("GIT_CEILING_DIRECTORIES", dir.parent().unwrap_or(dir));
+    git.env("GIT_CONFIG_GLOBAL", "/dev/null");
+    git.env("GIT_CONFIG_NOSYSTEM", "1");
+    git.env_remove("GIT_DIR").env_remove("GIT_INDEX_FILE");
+    git.args(["-c", "user.name=runxc", "-c", "user.email=runxc@localhost"]);
+    git.args(["-c", "gc.auto=0"]);
+    git
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use crate::command::Run;
 use crate::config::{Config, Wishes};
 use crate::tree::{self, Changes};
-use crate::{Recipe, Source, Workshop, files, say, tools};
+use crate::{KernelBuilder, Recipe, Source, files, say, tools};
 
 /// The same inputs give the same kernel, whoever builds it and whenever.
 const MAKE_VARIABLES: [&str; 6] = [
@@ -31,7 +31,7 @@ pub struct Kernel {
     pub config: PathBuf,
 }
 
-impl Workshop {
+impl KernelBuilder {
     /// Returns the kernel for these inputs, and builds it if the cache has none. Builds under
     /// one `name` reuse each other's object files.
     pub fn build(

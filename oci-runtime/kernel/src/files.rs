@@ -24,7 +24,7 @@ pub fn content_lines(text: &str) -> impl Iterator<Item = &str> {
         .filter(|line| !line.is_empty())
 }
 
-/// The entries of a folder, sorted.
+/// The entries of a directory, sorted.
 pub fn list(dir: &Path) -> Result<Vec<PathBuf>> {
     let mut paths = fs::read_dir(dir)
         .and_then(|entries| {
@@ -46,7 +46,7 @@ pub fn create_dir(path: &Path) -> Result<()> {
     fs::create_dir_all(path).with_context(|| format!("cannot create {}", path.display()))
 }
 
-/// Removes a folder and its content, if it exists.
+/// Removes a directory and its content, if it exists.
 pub fn remove_dir(path: &Path) -> Result<()> {
     match fs::remove_dir_all(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
@@ -56,7 +56,7 @@ pub fn remove_dir(path: &Path) -> Result<()> {
 
 /// Replaces a file in one step, so that whoever has it open keeps the old one.
 pub fn write(path: &Path, content: &[u8], mode: u32) -> Result<()> {
-    let dir = path.parent().context("a file needs a folder")?;
+    let dir = path.parent().context("a file needs a directory")?;
     create_dir(dir)?;
     let replace = || -> std::io::Result<()> {
         let mut file = NamedTempFile::new_in(dir)?;
@@ -84,7 +84,7 @@ pub fn copy(from: &Path, to: &Path, mode: u32) -> Result<()> {
 
 /// Holds an exclusive lock until the returned file is dropped.
 pub fn lock(path: &Path) -> Result<File> {
-    create_dir(path.parent().context("a lock needs a folder")?)?;
+    create_dir(path.parent().context("a lock needs a directory")?)?;
     let file = File::create(path).with_context(|| format!("cannot create {}", path.display()))?;
     match file.try_lock() {
         Err(TryLockError::WouldBlock) => {

@@ -7,26 +7,13 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::command::Run;
+use crate::command::{Run, git_in};
 use crate::files;
 use crate::recipe::CORE_DIR;
 use crate::series::Series;
 
 /// The tag of the commit that holds Linux without the series.
 const BASE: &str = "base";
-
-/// Git in `dir`, blind to the user's settings and to any repository above it.
-pub(crate) fn command(dir: &Path) -> Command {
-    let mut git = Command::new("git");
-    git.current_dir(dir);
-    git.env("GIT_CEILING_DIRECTORIES", dir.parent().unwrap_or(dir));
-    git.env("GIT_CONFIG_GLOBAL", "/dev/null");
-    git.env("GIT_CONFIG_NOSYSTEM", "1");
-    git.env_remove("GIT_DIR").env_remove("GIT_INDEX_FILE");
-    git.args(["-c", "user.name=runxc", "-c", "user.email=runxc@localhost"]);
-    git.args(["-c", "gc.auto=0"]);
-    git
-}
 
 /// Makes the repository `dir`. The patcher's core is linked in, and stays out of the commits.
 pub fn import(source: &Path, series: &Series, core: &[PathBuf], dir: &Path) -> Result<()> {
@@ -40,7 +27,7 @@ pub fn import(source: &Path, series: &Series, core: &[PathBuf], dir: &Path) -> R
     copy.args(["--recursive", "--no-dereference", "--reflink=auto"]);
     copy.args(entries).arg(dir).run()?;
 
-    let git = |args: &[&str]| command(dir).args(args).run();
+    let git = |args: &[&str]| git_in(dir).args(args).run();
     git(&["init", "--quiet", "--initial-branch=xlibos"])?;
     git(&["-c", "core.compression=1", "add", "--force", "."])?;
     git(&["commit", "--quiet", "--message=Linux"])?;
@@ -55,7 +42,7 @@ pub fn import(source: &Path, series: &Series, core: &[PathBuf], dir: &Path) -> R
     if series.patches.is_empty() {
         return Ok(());
     }
-    command(dir)
+    git_in(dir)
         .args(["am", "--quiet", "--whitespace=nowarn"])
         .args(series.patches.iter().map(|patch| &patch.path))
         .run()
@@ -67,7 +54,7 @@ pub fn export(dir: &Path, series_dir: &Path) -> Result<()> {
     let is_ours = dir.join(".git").exists();
     ensure!(is_ours, "{} is no git repository", dir.display());
     let dir = &dir.canonicalize()?;
-    let git = |args: &[&str]| command(dir).args(args).read();
+    let git = |args: &[&str]| git_in(dir).args(args).read();
     git(&["rev-parse", "--quiet", "--verify", BASE])
         .with_context(|| format!("tag the commit before the first patch as `{BASE}`"))?;
     let unfinished = |name| dir.join(".git").join(name).exists();
@@ -81,7 +68,7 @@ pub fn export(dir: &Path, series_dir: &Path) -> Result<()> {
 
     // Without hashes, counts and a version, a patch changes only when its commit does.
     let out = tempfile::tempdir()?;
-    command(dir)
+    git_in(dir)
         .args(["format-patch", "--quiet", "--zero-commit", "--no-signature"])
         .args(["--no-numbered", BASE, "--output-directory"])
         .arg(out.path())
@@ -137,7 +124,7 @@ mod tests {
         fs::write(repository.join("a.c"), "three\n").unwrap();
         assert!(export(&repository, patches).is_err());
         for args in [["add", "--all"], ["commit", "--message=Say three"]] {
-            command(&repository).args(args).read().unwrap();
+            git_in(&repository).args(args).read().unwrap();
         }
         export(&repository, patches).unwrap();
         let list = files::read_text(&patches.join("series")).unwrap();

@@ -5,6 +5,7 @@
 pub mod command;
 mod compile;
 mod config;
+mod deprecated;
 pub mod files;
 pub mod git;
 mod recipe;
@@ -17,12 +18,13 @@ use std::fmt::Display;
 use std::path::PathBuf;
 
 pub use compile::Kernel;
-pub use recipe::{RECIPE_FOLDERS, Recipe};
+pub use deprecated::*;
+pub use recipe::{RECIPE_DIRS, Recipe};
 pub use series::Series;
 pub use source::{DEBIAN_PACKAGE, DEBIAN_TARBALL, Source};
 
 /// Where kernels are built, and with what.
-pub struct Workshop {
+pub struct KernelBuilder {
     /// Holds unpacked sources, build trees and finished kernels. It is safe to delete.
     pub cache: PathBuf,
     /// Makes sure of the tools, when they are about to be used.

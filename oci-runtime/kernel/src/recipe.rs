@@ -8,18 +8,18 @@ use crate::config::{Config, Wishes};
 use crate::series::Series;
 use crate::{files, tree};
 
-/// The folders of the checkout that make up a recipe.
-pub const RECIPE_FOLDERS: [&str; 2] = ["xlibos-patches", "abom/core"];
+/// The directories of the checkout that make up a recipe.
+pub const RECIPE_DIRS: [&str; 2] = ["xlibos-patches", "abom/core"];
 /// Where the patcher's core lies in the kernel's tree.
 pub(crate) const CORE_DIR: &str = "arch/x86/xlibos/core";
 const BASE: &str = "base";
 
-/// A folder that holds the [`RECIPE_FOLDERS`].
+/// A directory that holds the [`RECIPE_DIRS`].
 pub struct Recipe(pub PathBuf);
 
 impl Recipe {
     pub fn series_dir(&self) -> PathBuf {
-        self.0.join(RECIPE_FOLDERS[0])
+        self.0.join(RECIPE_DIRS[0])
     }
 
     pub fn series(&self) -> Result<Series> {
@@ -27,7 +27,7 @@ impl Recipe {
     }
 
     pub fn core_files(&self) -> Result<Vec<PathBuf>> {
-        let mut sources = files::list(&self.0.join(RECIPE_FOLDERS[1]))?;
+        let mut sources = files::list(&self.0.join(RECIPE_DIRS[1]))?;
         sources.retain(|path| path.extension().is_some_and(|end| end == "c" || end == "h"));
         Ok(sources)
     }
@@ -73,7 +73,7 @@ impl Recipe {
     }
 
     fn shipped(&self, name: &Path) -> PathBuf {
-        let folder = self.series_dir().join("config");
-        folder.join(name).with_extension("config")
+        let dir = self.series_dir().join("config");
+        dir.join(name).with_extension("config")
     }
 }

@@ -5,9 +5,8 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::command::Run;
+use crate::command::{Run, git_in};
 use crate::files;
-use crate::git;
 use crate::tree::{Changes, File};
 
 pub struct Series {
@@ -58,7 +57,7 @@ impl Series {
                     File::read(&original)?.write(&scratch.path().join(name))?;
                 }
             }
-            git::command(scratch.path())
+            git_in(scratch.path())
                 .args(["apply", "--whitespace=nowarn"])
                 .arg(&patch.path)
                 .run()

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
 use crate::command::Run;
-use crate::{Workshop, files};
+use crate::{KernelBuilder, files};
 
 pub const DEBIAN_PACKAGE: &str = "linux-source-6.12";
 pub const DEBIAN_TARBALL: &str = "/usr/src/linux-source-6.12.tar.xz";
@@ -62,22 +62,22 @@ impl Source {
     }
 
     /// The unpacked source. Nothing may write to it.
-    pub fn tree(&self, workshop: &Workshop) -> Result<PathBuf> {
+    pub fn tree(&self, builder: &KernelBuilder) -> Result<PathBuf> {
         if let Self::Tree(tree) = self {
             return Ok(tree.clone());
         }
-        let cache = workshop.cache.join("linux");
+        let cache = builder.cache.join("linux");
         let tree = cache.join(self.key()?);
         let _lock = files::lock(&cache.join("lock"))?;
         if tree.exists() {
             return Ok(tree);
         }
 
-        (workshop.require)(&[("xz-utils", "xz")])?;
+        (builder.require)(&[("xz-utils", "xz")])?;
         let downloaded = tempfile::NamedTempFile::with_prefix_in("download-", &cache)?;
         let tarball = match self {
             Self::Tarball(path) => path,
-            _ => download(workshop, downloaded.path()).map(|()| downloaded.path())?,
+            _ => download(builder, downloaded.path()).map(|()| downloaded.path())?,
         };
         crate::say(format_args!("unpacking Linux into {}", tree.display()));
         let partial = cache.join("partial");
@@ -110,8 +110,8 @@ fn unpack(tarball: &Path, into: &Path) -> Result<()> {
     check_version(into)
 }
 
-fn download(workshop: &Workshop, to: &Path) -> Result<()> {
-    (workshop.require)(&[("curl", "curl")])?;
+fn download(builder: &KernelBuilder, to: &Path) -> Result<()> {
+    (builder.require)(&[("curl", "curl")])?;
     crate::say(format_args!("downloading {UPSTREAM_URL}"));
     Command::new("curl")
         .args(["--fail", "--location", "--progress-bar", "--retry", "3"])

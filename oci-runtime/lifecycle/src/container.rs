@@ -1,27 +1,23 @@
-//! The handles that the verbs hang on.
+//! The handles that the commands hang on.
 
-use std::collections::BTreeMap;
-use std::fmt;
 use std::io::ErrorKind;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use runxc_error::{Context, Error, Result, Status};
+use runxc_monitor::{self as monitor, Client};
 use runxc_protocol::{Reply, Request};
-use serde::{Deserialize, Serialize};
+use runxc_sandbox::{Member, Sandbox, SandboxRecord};
+use runxc_spec::{OCI_VERSION, State};
+use runxc_sys::process::Process;
 
-use crate::error::{Context, Error, Result};
-use crate::monitor::{self, Client};
-use crate::store::{Folder, Lock, Record, Vm};
-use crate::sys::process::Process;
-
-/// The newest version of the OCI runtime specification that runxc implements.
-pub const OCI_VERSION: &str = "1.2.0";
+use crate::store::{Lock, Record, StateDir};
 
 /// A set of containers with distinct IDs.
 #[derive(Clone, Debug)]
 pub struct Runtime {
-    /// The folder of their state.
+    /// The directory of their state.
     pub root: PathBuf,
 }
 
@@ -29,54 +25,24 @@ pub struct Runtime {
 #[derive(Debug)]
 pub struct Container {
     pub(crate) runtime: Runtime,
-    pub(crate) folder: Folder,
+    pub(crate) dir: StateDir,
     pub(crate) record: Record,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Status {
-    Creating,
-    Created,
-    Running,
-    Paused,
-    Stopped,
-}
-
-/// The state that the OCI specification defines.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct State {
-    pub oci_version: String,
-    pub id: String,
-    /// The stand-in's, or 0 if there is none.
-    pub pid: i32,
-    pub status: Status,
-    pub bundle: PathBuf,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub annotations: BTreeMap<String, String>,
-}
-
-impl fmt::Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
-
 impl Runtime {
-    /// /run/runxc for the machine's root, and a folder in `XDG_RUNTIME_DIR` for anyone else.
+    /// /run/runxc for the machine's root, and a directory in `XDG_RUNTIME_DIR` for anyone else.
     pub fn default_root() -> PathBuf {
-        let own = std::env::var_os("XDG_RUNTIME_DIR").filter(|folder| !folder.is_empty());
-        let own = own.filter(|_| !crate::sys::privileges::is_host_root());
+        let own = std::env::var_os("XDG_RUNTIME_DIR").filter(|dir| !dir.is_empty());
+        let own = own.filter(|_| !runxc_sys::privileges::is_host_root());
         PathBuf::from(own.unwrap_or("/run".into())).join("runxc")
     }
 
     pub fn open(&self, id: &str) -> Result<Container> {
-        let folder = Folder::new(&self.root, id)?;
+        let dir = StateDir::new(&self.root, id)?;
         Ok(Container {
             runtime: self.clone(),
-            record: folder.load()?,
-            folder,
+            record: dir.load()?,
+            dir,
         })
     }
 
@@ -109,20 +75,20 @@ impl Container {
 
     pub fn state(&self) -> State {
         let status = self.status();
-        let stand_in = self.record.stand_in.filter(|_| status != Status::Stopped);
+        let proxy = self.record.proxy.filter(|_| status != Status::Stopped);
         State {
             oci_version: OCI_VERSION.to_owned(),
             id: self.record.id.clone(),
-            pid: stand_in.map_or(0, |process| process.pid),
+            pid: proxy.map_or(0, |process| process.pid),
             status,
             bundle: self.record.bundle.clone(),
             annotations: self.record.annotations.clone(),
         }
     }
 
-    /// Also once the stand-in has ended, for the parent that has yet to wait for it.
-    pub fn stand_in_pid(&self) -> i32 {
-        self.record.stand_in.map_or(0, |process| process.pid)
+    /// Also once the proxy has ended, for the parent that has yet to wait for it.
+    pub fn proxy_pid(&self) -> i32 {
+        self.record.proxy.map_or(0, |process| process.pid)
     }
 
     pub fn rootfs(&self) -> &Path {
@@ -135,8 +101,8 @@ impl Container {
 
     /// Locks the container and rereads its record, whose status must be one of `allowed`.
     pub(crate) fn lock_for(&mut self, verb: &'static str, allowed: &[Status]) -> Result<Lock> {
-        let lock = self.folder.lock()?;
-        self.record = self.folder.load()?;
+        let lock = self.dir.lock()?;
+        self.record = self.dir.load()?;
         self.require(verb, allowed)?;
         Ok(lock)
     }
@@ -150,19 +116,19 @@ impl Container {
 
     pub(crate) fn set_status(&mut self, status: Status, lock: &Lock) -> Result<()> {
         self.record.status = status;
-        self.folder.save(&self.record, lock)
+        self.dir.save(&self.record, lock)
     }
 
-    pub(crate) fn stand_in(&self) -> Result<Process> {
-        self.record.stand_in.ok_or(Error::NotRunning)
+    pub(crate) fn proxy(&self) -> Result<Process> {
+        self.record.proxy.ok_or(Error::NotRunning)
     }
 
-    pub(crate) fn vm(&self) -> Result<&Vm> {
-        self.record.vm.as_ref().ok_or(Error::NotRunning)
+    pub(crate) fn sandbox_record(&self) -> Result<&SandboxRecord> {
+        self.record.sandbox.as_ref().ok_or(Error::NotRunning)
     }
 
     pub fn network_namespace(&self) -> Result<std::fs::File> {
-        let namespace = self.stand_in()?.namespace("net");
+        let namespace = self.proxy()?.namespace("net");
         namespace.context("cannot open the container's network namespace")
     }
 
@@ -172,19 +138,40 @@ impl Container {
 
     /// The other containers that are using this one's VM.
     pub(crate) fn neighbours(&self) -> Result<Vec<Self>> {
-        let monitor = self.vm()?.monitor;
+        let monitor = self.sandbox_record()?.monitor;
         let mut all = self.runtime.list()?;
         all.retain(|other| {
             other.record.id != self.record.id
-                && other.vm().is_ok_and(|vm| vm.monitor == monitor)
+                && other.sandbox_record().is_ok_and(|vm| vm.monitor == monitor)
                 && other.status() != Status::Stopped
         });
         Ok(all)
     }
 
+    /// Its VM, with this container first. That reads every record, so a request of the container
+    /// alone uses [`ask`](Self::ask).
+    pub(crate) fn sandbox(&self) -> Result<Sandbox> {
+        self.sandbox_with(&self.neighbours()?)
+    }
+
+    pub(crate) fn sandbox_with(&self, neighbours: &[Self]) -> Result<Sandbox> {
+        let members = [self]
+            .into_iter()
+            .chain(neighbours)
+            .map(|container| Member {
+                name: container.guest_name(),
+                status: container.status(),
+                proxy: container.record.proxy,
+                cgroup: container.record.cgroup.clone(),
+                network_socket: container.dir.network_socket(),
+            });
+        let (record, socket) = (self.sandbox_record()?.clone(), self.dir.monitor_socket());
+        Ok(Sandbox::open(record, socket, members.collect()))
+    }
+
     /// A new connection to guest-init.
     pub(crate) fn connect(&self, limit: Duration) -> Result<UnixStream> {
-        Client::connect(&self.folder.monitor_socket(), limit)?.guest(limit)
+        Client::connect(&self.dir.monitor_socket(), limit)?.guest(limit)
     }
 
     pub(crate) fn ask(&self, request: &Request, limit: Duration) -> Result<Reply> {

@@ -1,19 +1,17 @@
-//! Stays with a stand-in, as `run` and `exec` do without `--detach`.
+//! Stays with a proxy, as `run` and `exec` do without `--detach`.
 
 use std::io::stdin;
 
+use runxc_error::{Context, Result};
+use runxc_sys::{fork, report, signals};
 use rustix::process::{self, Pid, WaitOptions};
 use rustix::termios::{self, OptionalActions, Termios};
 
-use crate::error::{Context, Result};
-use crate::report;
-use crate::sys::{fork, signals};
-
-/// Holds signals back until there is a stand-in to pass them to.
+/// Holds signals back until there is a proxy to pass them to.
 pub struct Foreground(signals::Blocked);
 
 impl Foreground {
-    /// Call this before the stand-in is made, so that it becomes this process's child.
+    /// Call this before the proxy is made, so that it becomes this process's child.
     pub fn begin() -> Result<Self> {
         process::set_child_subreaper(Some(process::getpid())).context("cannot adopt orphans")?;
         // SAFETY: the default action runs no code. Were SIGCHLD ignored, no status would be kept.
@@ -21,25 +19,25 @@ impl Foreground {
         Ok(Self(signals::block_all()))
     }
 
-    /// Passes signals on until the stand-in exits, and returns its status. With `terminal`, the
+    /// Passes signals on until the proxy exits, and returns its status. With `terminal`, the
     /// caller's terminal is in raw mode meanwhile.
-    pub fn wait(&self, stand_in: i32, terminal: bool) -> Result<u8> {
+    pub fn wait(&self, proxy: i32, terminal: bool) -> Result<u8> {
         let _raw = terminal.then(RawMode::enter);
-        let stand_in = Pid::from_raw(stand_in).ok_or(crate::Error::NotRunning)?;
+        let proxy = Pid::from_raw(proxy).ok_or(runxc_error::Error::NotRunning)?;
         loop {
-            let ended = process::waitpid(Some(stand_in), WaitOptions::NOHANG);
+            let ended = process::waitpid(Some(proxy), WaitOptions::NOHANG);
             if let Some((_, status)) = ended.context("cannot wait for the container")? {
                 // It passes on every signal that it can catch, and reports its own faults.
                 if let Some(signal) = status.terminating_signal().map(signals::Name) {
-                    report::complain(format_args!("the stand-in was killed by {signal}"));
+                    report::complain(format_args!("the proxy was killed by {signal}"));
                 }
                 return Ok(fork::shell_status(status));
             }
             let received = self.0.next();
             let is_ours = received.signal == libc::SIGCHLD && !received.from_process;
             if let Some(signal) = signals::from_number(received.signal).filter(|_| !is_ours) {
-                // It fails only for a stand-in that has ended.
-                let _ = process::kill_process(stand_in, signal);
+                // It fails only for a proxy that has ended.
+                let _ = process::kill_process(proxy, signal);
             }
         }
     }

@@ -1,55 +1,33 @@
-//! Runs OCI containers in micro-VMs.
+//! Runs OCI containers in micro-VMs. This is the library that programs use; the other crates in
+//! `oci-runtime/` are its parts.
 //!
-//! No daemon is involved. A [`Runtime`] is a folder of records, and each container has a
-//! *stand-in*: the host process that the engine sees, which carries its streams, signals and exit
-//! status. Each VM has a *monitor*, jailed with the files of its containers, which lives as long
-//! as any of their stand-ins. Containers in one network namespace share a VM.
+//! No daemon is involved. A [`Runtime`] is a directory of records, and each container has a *proxy*:
+//! the host process that the engine sees, which carries its streams, signals and exit status. Each
+//! VM is a [`Sandbox`], which containers in one network namespace share. Its *monitor* is jailed
+//! with their files, and lives as long as any of their proxies.
 //!
-//! Whatever makes or removes a container, or a process in one, forks, and so fails in a process that
-//! has several threads.
+//! Any thread may call anything here. Helper processes start by executing the calling program again.
 
-mod cgroup;
-mod clock;
-mod clones;
-mod config;
+mod builder;
+mod commands;
 mod container;
-mod error;
-mod features;
+mod deprecated;
 mod foreground;
-mod hooks;
-mod install;
-mod kernels;
-mod launch;
-mod manifest;
-mod migration;
-mod monitor;
-mod network;
-mod pod;
-mod report;
-#[expect(clippy::enum_variant_names)]
-mod seccomp;
-mod settings;
-mod stand_in;
 mod store;
-mod sys;
-mod trace;
-mod verbs;
 
-pub use cgroup::CgroupManager;
-pub use clones::{Instance, Nursery};
-pub use config::{ProcessSpec, User};
-pub use container::{Container, OCI_VERSION, Runtime, State, Status};
-pub use error::{Error, Result};
-pub use features::features;
+pub use builder::{ContainerBuilder, Options};
+pub use commands::read_resources;
+pub use container::{Container, Runtime};
+pub use deprecated::*;
 pub use foreground::Foreground;
-pub use install::check_host;
-pub use kernels::{Kernel, Kernels};
-pub use migration::{Pass, Report, Strategy};
-pub use network::Bridge;
-pub use network::localhost::Catcher;
-pub use report::log_from_stand_ins;
+pub use runxc_error::{Error, Result, Status};
+pub use runxc_monitor::{Kernel, Kernels, check_host};
+pub use runxc_network::Bridge;
+pub use runxc_network::localhost::PortForwarder;
 pub use runxc_protocol::{Bytes, ProcessInfo, Stats};
+pub use runxc_sandbox::{
+    CgroupManager, Launch, OOM_NOTICE, Pass, ProxyIo, Report, Sandbox, Strategy, Template,
+};
+pub use runxc_spec::{OCI_VERSION, ProcessSpec, Settings, State, User, features, parse_size};
+pub use runxc_sys::report::LogFormat;
 pub use runxc_vmm::Processor;
-pub use settings::{Settings, parse_size};
-pub use stand_in::OOM_NOTICE;
-pub use verbs::{Launch, Options, read_resources};

@@ -6,19 +6,18 @@
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
 use std::io::ErrorKind;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use runxc_error::{Context, Error, Result, Status};
+use runxc_network::identity::Addresses;
 use runxc_protocol::Stdio;
+use runxc_sandbox::{Cgroup, SandboxRecord};
+use runxc_spec::{Spec, json};
+use runxc_sys::FileId;
+use runxc_sys::process::Process;
 use serde::{Deserialize, Serialize};
-
-use crate::Status;
-use crate::cgroup::Cgroup;
-use crate::config::{self, Shape, Spec};
-use crate::error::{Context, Error, Result};
-use crate::network::identity::Addresses;
-use crate::sys::process::Process;
 
 /// Raise this when an older runxc would misread a record.
 pub const VERSION: u32 = 1;
@@ -35,14 +34,16 @@ pub struct Record {
     pub rootfs: PathBuf,
     pub annotations: BTreeMap<String, String>,
     pub created: SystemTime,
-    /// As last set. Whether the container has stopped since, its stand-in tells.
+    /// As last set. Whether the container has stopped since, its proxy tells.
     pub status: Status,
     pub creator: Process,
-    pub stand_in: Option<Process>,
+    #[serde(rename = "stand_in")]
+    pub proxy: Option<Process>,
     pub cgroup: Cgroup,
-    /// The container's name in the guest, and its folder in the jail. Only its copies share it.
+    /// The container's name in the guest, and its directory in the jail. Only its copies share it.
     pub guest_name: String,
-    pub vm: Option<Vm>,
+    #[serde(rename = "vm")]
+    pub sandbox: Option<SandboxRecord>,
     pub stdio: Stdio,
     /// What `update` has changed, in the form of `linux.resources`.
     pub updates: serde_json::Value,
@@ -55,32 +56,11 @@ pub struct Record {
     pub volumes: Option<Vec<String>>,
 }
 
-/// The same in the records of all of a VM's containers.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Vm {
-    pub monitor: Process,
-    pub shape: Shape,
-    /// The engine's network namespace, if it gave one.
-    pub network: Option<PathBuf>,
-    pub network_id: FileId,
-}
-
-/// The identity of a file or a namespace.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct FileId(u64, u64);
-
-impl FileId {
-    pub fn of(file: &File) -> std::io::Result<Self> {
-        file.metadata()
-            .map(|metadata| Self(metadata.dev(), metadata.ino()))
-    }
-}
-
 impl Record {
     pub fn current_status(&self) -> Status {
         let witness = match self.status {
             Status::Creating => Some(self.creator),
-            _ => self.stand_in,
+            _ => self.proxy,
         };
         match witness.is_some_and(Process::is_alive) {
             true => self.status,
@@ -89,9 +69,9 @@ impl Record {
     }
 }
 
-/// A container's folder.
+/// A container's directory.
 #[derive(Clone, Debug)]
-pub struct Folder {
+pub struct StateDir {
     id: String,
     path: PathBuf,
 }
@@ -100,7 +80,7 @@ pub struct Folder {
 pub struct Lock(#[expect(dead_code, reason = "closing it unlocks")] File);
 
 /// A record that is written, and that readers do not see yet.
-pub struct Staged(Folder);
+pub struct Staged(StateDir);
 
 impl Staged {
     pub fn publish(self) -> Result<()> {
@@ -109,7 +89,7 @@ impl Staged {
     }
 }
 
-impl Folder {
+impl StateDir {
     pub fn new(root: &Path, id: &str) -> Result<Self> {
         let allowed = |c: char| c.is_ascii_alphanumeric() || "_+-.".contains(c);
         if !(1..=255).contains(&id.len()) || !id.chars().all(allowed) || id == "." || id == ".." {
@@ -121,7 +101,7 @@ impl Folder {
         })
     }
 
-    /// Makes the folder, which must not exist, and locks it.
+    /// Makes the directory, which must not exist, and locks it.
     pub fn claim(&self) -> Result<Lock> {
         let mut builder = DirBuilder::new();
         builder.mode(0o700);
@@ -140,15 +120,15 @@ impl Folder {
     }
 
     pub fn lock(&self) -> Result<Lock> {
-        let folder = self.found(File::open(&self.path), "open")?;
-        self.found(folder.lock(), "lock")?;
+        let dir = self.found(File::open(&self.path), "open")?;
+        self.found(dir.lock(), "lock")?;
         // The holder that we waited for may have deleted it.
         let current = self.found(
             File::open(&self.path).and_then(|now| FileId::of(&now)),
             "open",
         )?;
-        match FileId::of(&folder).is_ok_and(|locked| locked == current) {
-            true => Ok(Lock(folder)),
+        match FileId::of(&dir).is_ok_and(|locked| locked == current) {
+            true => Ok(Lock(dir)),
             false => Err(Error::NotFound(self.id.clone())),
         }
     }
@@ -161,8 +141,8 @@ impl Folder {
         let path = self.path.join(RECORD);
         let text = self.found(fs::read(&path), "read")?;
         let name = path.to_string_lossy();
-        match config::parse::<Versioned>(&text, &name)?.version {
-            VERSION => config::parse(&text, &name),
+        match json::parse::<Versioned>(&text, &name)?.version {
+            VERSION => json::parse(&text, &name),
             other => Err(Error::refused(
                 format!("state version {other} of container {}", self.id),
                 format!("this runxc reads version {VERSION}; use the one that created it"),
@@ -188,7 +168,7 @@ impl Folder {
     }
 
     pub fn config(&self) -> Result<Spec> {
-        config::parse(
+        json::parse(
             &self.found(fs::read(self.path.join(CONFIG)), "read")?,
             CONFIG,
         )
@@ -204,7 +184,7 @@ impl Folder {
         self.path.join("network.sock")
     }
 
-    /// Removes only what runxc puts there: `--root` may have been given a folder of other things.
+    /// Removes only what runxc puts there: `--root` may have been given a directory of other things.
     pub fn remove(&self, _: &Lock) -> Result<()> {
         let files = [CONFIG, STAGED, RECORD].map(|name| self.path.join(name));
         for path in [self.monitor_socket(), self.network_socket()]
@@ -237,22 +217,21 @@ mod tests {
     #[test]
     fn ids_are_single_names() {
         for id in ["", ".", "..", "a/b", "a b", "é", &"x".repeat(256)] {
-            assert!(Folder::new(Path::new("/"), id).is_err(), "{id}");
+            assert!(StateDir::new(Path::new("/"), id).is_err(), "{id}");
         }
-        assert!(Folder::new(Path::new("/"), "A.b_c+d-9").is_ok());
+        assert!(StateDir::new(Path::new("/"), "A.b_c+d-9").is_ok());
     }
 
     #[test]
     fn a_newer_record_is_refused() {
         let root = tempfile::tempdir().unwrap();
-        let folder = Folder::new(root.path(), "c").unwrap();
-        let _lock = folder.claim().unwrap();
-        assert!(matches!(folder.claim(), Err(Error::Exists(_))));
-        assert!(matches!(folder.load(), Err(Error::NotFound(_))));
+        let dir = StateDir::new(root.path(), "c").unwrap();
+        let _lock = dir.claim().unwrap();
+        assert!(matches!(dir.claim(), Err(Error::Exists(_))));
+        assert!(matches!(dir.load(), Err(Error::NotFound(_))));
         fs::write(root.path().join("c/state.json"), r#"{"version": 2}"#).unwrap();
         assert!(
-            folder
-                .load()
+            dir.load()
                 .unwrap_err()
                 .to_string()
                 .contains("state version 2")

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use runxc_lifecycle::{CgroupManager, Runtime};
+use runxc_lifecycle::{CgroupManager, LogFormat, Runtime};
 
 #[derive(Args)]
 pub struct Global {
-    /// Folder for the state of containers [default: /run/runxc, or $XDG_RUNTIME_DIR/runxc for a user]
+    /// Directory for the state of containers [default: /run/runxc, or $XDG_RUNTIME_DIR/runxc for a user]
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
     /// Append messages to this file, not to stderr
@@ -15,7 +15,7 @@ pub struct Global {
     pub log: Option<PathBuf>,
     /// The form of those messages
     #[arg(long, value_enum, default_value = "text")]
-    pub log_format: LogFormat,
+    log_format: Format,
     /// Log more, and show the guest kernel's messages on stderr
     #[arg(long)]
     pub debug: bool,
@@ -30,8 +30,8 @@ pub struct Global {
     rootless: Option<String>,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum LogFormat {
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
     Text,
     Json,
 }
@@ -47,6 +47,13 @@ impl Global {
     pub fn runtime(&self) -> Runtime {
         Runtime {
             root: self.root.clone().unwrap_or_else(Runtime::default_root),
+        }
+    }
+
+    pub fn log_format(&self) -> LogFormat {
+        match self.log_format {
+            Format::Text => LogFormat::Text,
+            Format::Json => LogFormat::Json,
         }
     }
 

@@ -2,14 +2,13 @@
 
 use std::fs::File;
 use std::io::{Write, stderr};
-use std::os::fd::AsFd;
 use std::sync::OnceLock;
-use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use log::{Level, LevelFilter, Log, Metadata, Record};
+use runxc_lifecycle::{LogFormat, ProxyIo};
 
-use crate::global::{Global, LogFormat};
+use crate::global::Global;
 
 static LOGGER: OnceLock<Logger> = OnceLock::new();
 
@@ -25,13 +24,10 @@ pub fn start(global: &Global) -> Result<()> {
     });
     let logger = Logger {
         file: file.transpose()?,
-        format: global.log_format,
+        format: global.log_format(),
     };
     let logger = LOGGER.get_or_init(|| logger);
     log::set_logger(logger).map_err(anyhow::Error::msg)?;
-    if let Some(file) = &logger.file {
-        runxc_lifecycle::log_from_stand_ins(file.as_fd());
-    }
     log::set_max_level(if global.debug {
         LevelFilter::Debug
     } else {
@@ -40,13 +36,31 @@ pub fn start(global: &Global) -> Result<()> {
     Ok(())
 }
 
-/// An engine may read either the log or stderr, so the error goes to both.
+/// Has a proxy log to the same file.
+pub fn proxy_io() -> Result<ProxyIo> {
+    let Some(Logger {
+        file: Some(file),
+        format,
+    }) = LOGGER.get()
+    else {
+        return Ok(ProxyIo::default());
+    };
+    let file = file
+        .try_clone()
+        .context("cannot copy the log's descriptor")?;
+    Ok(ProxyIo::default().log(file.into(), *format))
+}
+
 pub fn fatal(error: &anyhow::Error) {
-    log::error!("{error:#}");
-    if LOGGER.get().is_none_or(|logger| logger.file.is_some()) {
-        // There is nowhere else to say it.
-        let _ = stderr().write_all(format!("runxc: {error:#}\n").as_bytes());
+    match LOGGER.get() {
+        Some(_) => log::error!("{error:#}"),
+        None => write_to(stderr(), &format!("runxc: {error:#}\n")),
     }
+}
+
+fn write_to(mut sink: impl Write, line: &str) {
+    // A log that cannot be written is no reason for a command to fail.
+    let _ = sink.write_all(line.as_bytes());
 }
 
 impl Log for Logger {
@@ -64,22 +78,20 @@ impl Log for Logger {
             Level::Info => "info",
             Level::Debug | Level::Trace => "debug",
         };
-        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-        let message = record.args().to_string();
-        let line = match (self.format, &self.file) {
-            (LogFormat::Json, _) => format!(
-                "{}\n",
-                serde_json::json!({"level": level, "msg": message, "time": time})
-            ),
-            (LogFormat::Text, Some(_)) => format!("time={time:?} level={level} msg={message:?}\n"),
-            (LogFormat::Text, None) if level == "error" => format!("runxc: {message}\n"),
-            (LogFormat::Text, None) => format!("runxc: {level}: {message}\n"),
+        let (message, is_error) = (record.args().to_string(), record.level() == Level::Error);
+        let plain = match is_error {
+            true => format!("runxc: {message}\n"),
+            false => format!("runxc: {level}: {message}\n"),
         };
-        // A log that cannot be written is no reason for a command to fail.
-        let _ = match self.file.as_ref() {
-            Some(mut file) => file.write_all(line.as_bytes()),
-            None => stderr().write_all(line.as_bytes()),
-        };
+        match &self.file {
+            Some(file) => write_to(file, &self.format.line(level, &message)),
+            None if self.format == LogFormat::Text => write_to(stderr(), &plain),
+            None => write_to(stderr(), &self.format.line(level, &message)),
+        }
+        // An engine may read either the log or stderr.
+        if is_error && self.file.is_some() {
+            write_to(stderr(), &plain);
+        }
     }
 
     fn flush(&self) {}

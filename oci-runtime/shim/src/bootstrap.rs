@@ -50,10 +50,10 @@ pub async fn start(flags: &Flags) -> Result<()> {
 }
 
 pub fn clean_up(flags: &Flags) -> Result<()> {
-    let folder = Path::new(".").join(&flags.bundle);
+    let dir = Path::new(".").join(&flags.bundle);
     bundle::runtime(&flags.namespace).delete(&flags.id, true)?;
-    bundle::unmount_root(&folder)?;
-    if let Ok(address) = fs::read_to_string(folder.join(ADDRESS_FILE))
+    bundle::unmount_root(&dir)?;
+    if let Ok(address) = fs::read_to_string(dir.join(ADDRESS_FILE))
         && !is_served(&address)
     {
         let _ = fs::remove_file(socket_path(&address));

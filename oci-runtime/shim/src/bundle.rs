@@ -8,7 +8,7 @@ use containerd_shim::protos::api;
 use runxc_lifecycle::{CgroupManager, Runtime};
 use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 const STATE: &str = "/run/containerd/runxc";
 
@@ -32,8 +32,8 @@ struct Linux {
 }
 
 impl Bundle {
-    pub fn read(folder: &Path) -> Result<Self> {
-        let path = folder.join("config.json");
+    pub fn read(dir: &Path) -> Result<Self> {
+        let path = dir.join("config.json");
         let what = || format!("cannot read {}", path.display());
         serde_json::from_slice(&std::fs::read(&path).with_context(what)?).with_context(what)
     }
@@ -61,7 +61,6 @@ impl Bundle {
     }
 }
 
-#[derive(Serialize, Deserialize)]
 pub struct Mount {
     kind: String,
     source: String,

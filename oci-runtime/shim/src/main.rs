@@ -4,7 +4,7 @@ mod bootstrap;
 mod bundle;
 mod events;
 mod failure;
-mod helper;
+mod job;
 mod metrics;
 mod port_forward;
 mod process;
@@ -31,7 +31,7 @@ fn main() -> ExitCode {
 fn run() -> Result<()> {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     let flags = containerd_shim::parse(&arguments)?;
-    // One thread, so that nothing is reaped between making a process and noting its ID.
+    // The reaper counts on running on the main thread.
     let threads = || {
         let mut builder = tokio::runtime::Builder::new_current_thread();
         builder.enable_all().build()
@@ -44,7 +44,6 @@ fn run() -> Result<()> {
         _ if flags.info => bootstrap::describe(),
         "start" => threads()?.block_on(bootstrap::start(&flags)),
         "delete" => bootstrap::clean_up(&flags),
-        helper::ACTION => helper::run(),
         "" if !flags.socket.is_empty() => {
             let threads = threads()?;
             let served = threads.block_on(server::serve(&flags));

@@ -26,11 +26,11 @@ pub async fn start(sandbox: Arc<Task>) {
 
 async fn listen(sandbox: Arc<Task>) -> Result<()> {
     let caught = sandbox.with_container(|container| container.catch_localhost());
-    let (listener, catcher) = caught.await?;
+    let (listener, forwarder) = caught.await?;
     listener.set_nonblocking(true)?;
     let listener = TcpListener::from_std(listener)?;
     tokio::spawn(async move {
-        let _catcher = catcher;
+        let _forwarder = forwarder;
         let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         let accept = async || {
             let place = places.clone().acquire_owned().await?;

@@ -7,7 +7,7 @@ use containerd_shim::api::Status;
 use containerd_shim::protos::events::task::TaskIO;
 use tokio::sync::watch;
 
-use crate::helper::Job;
+use crate::job::Job;
 use crate::reaper::Exit;
 use crate::streams::Streams;
 
@@ -16,7 +16,7 @@ pub struct Process {
     pub exec_id: String,
     pub names: TaskIO,
     pub state: watch::Sender<State>,
-    /// What is to make its stand-in, until that is done. Holding the lock also holds back the news
+    /// What is to make its proxy, until that is done. Holding the lock also holds back the news
     /// of its exit, which must not overtake that of its start.
     pub launch: tokio::sync::Mutex<Option<Launch>>,
     streams: Mutex<Streams>,
@@ -29,7 +29,7 @@ pub struct Launch {
 
 #[derive(Clone, Copy)]
 pub struct State {
-    /// Of the stand-in, or 0 before there is one.
+    /// Of the proxy, or 0 before there is one.
     pub pid: u32,
     pub status: Status,
     pub exit: Option<Exit>,

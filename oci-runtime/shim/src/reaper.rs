@@ -1,5 +1,7 @@
-//! Collects the exit status of every descendant. Stand-ins and monitors become the shim's children
-//! when the helper that made them ends.
+//! Collects the exit status of every proxy, and of all orphans.
+//!
+//! The library waits for the helpers and hooks that it starts, on the threads that call it. Orphans
+//! pass to the main thread, so that one can wait for all of its own children and take none of those.
 
 use std::collections::HashMap;
 use std::io;
@@ -39,7 +41,7 @@ pub struct Reaper(Arc<Mutex<Children>>);
 #[derive(Default)]
 struct Children {
     awaited: HashMap<i32, oneshot::Sender<Exit>>,
-    /// A process can end before its helper has said what its ID is.
+    /// A process can end before the library has returned its ID.
     unclaimed: HashMap<i32, Exit>,
     births: usize,
 }
@@ -66,7 +68,16 @@ impl Reaper {
 
     fn reap(&self) {
         let mut children = self.children();
-        while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
+        // The proxy of an `exec` is the child of another thread.
+        let awaited: Vec<_> = children
+            .awaited
+            .keys()
+            .filter_map(|&pid| Pid::from_raw(pid))
+            .collect();
+        let wait_for = |pid| process::waitpid(Some(pid), WaitOptions::NOHANG).ok()?;
+        let own = WaitOptions::NOHANG | WaitOptions::from_bits_retain(libc::__WNOTHREAD as u32);
+        let orphans = std::iter::from_fn(|| process::wait(own).ok()?);
+        for (pid, status) in awaited.into_iter().filter_map(wait_for).chain(orphans) {
             let signalled = status.terminating_signal().map(|signal| 128 + signal);
             let exit = Exit::now(status.exit_status().or(signalled).unwrap_or(255));
             match children.awaited.remove(&pid.as_raw_pid()) {
@@ -100,6 +111,9 @@ impl Birth {
             Some(early) => drop(waiter.send(early)),
             None => drop(children.awaited.insert(pid, waiter)),
         }
+        drop(children);
+        // Its SIGCHLD may have come before it was awaited.
+        self.0.reap();
         exit
     }
 }

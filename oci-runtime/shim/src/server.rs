@@ -66,8 +66,8 @@ pub async fn serve(flags: &Flags) -> Result<()> {
 
 /// `start` has found that nobody listens there.
 fn bind(socket: &Path) -> std::io::Result<UnixListener> {
-    let mut folders = DirBuilder::new();
-    (folders.recursive(true).mode(0o700)).create(socket.with_file_name(""))?;
+    let mut dirs = DirBuilder::new();
+    (dirs.recursive(true).mode(0o700)).create(socket.with_file_name(""))?;
     let _ = fs::remove_file(socket);
     let listener = UnixListener::bind(socket)?;
     fs::set_permissions(socket, fs::Permissions::from_mode(0o600))?;

@@ -13,11 +13,12 @@ use containerd_shim::protos::protobuf::Message;
 use containerd_shim::protos::shim::oci::{CheckpointOptions, ProcessDetails};
 use containerd_shim::protos::ttrpc::Code;
 use containerd_shim::util::convert_to_any;
+use runxc_lifecycle::read_resources;
 use tokio::sync::{Notify, RwLock};
 
 use crate::bundle::{Bundle, Mount};
 use crate::failure::{Result, failed, not_found, too_early_or_late, with_code};
-use crate::helper::Job;
+use crate::job::Job;
 use crate::process::{Launch, Process};
 use crate::streams::Streams;
 use crate::task::{Surroundings, Task};
@@ -259,7 +260,7 @@ impl containerd_shim::Task for Api {
         .await
     }
 
-    /// Those of the stand-ins: a guest's IDs mean nothing on the host.
+    /// Those of the proxies: a guest's IDs mean nothing on the host.
     async fn pids(&self, _: &Context, request: PidsRequest) -> Result<PidsResponse> {
         let task = self.0.task(&request.id)?;
         let describe = |process: &Arc<Process>| {
@@ -312,8 +313,9 @@ impl containerd_shim::Task for Api {
     async fn checkpoint(&self, _: &Context, request: CheckpointTaskRequest) -> Result<Empty> {
         let task = self.0.task(&request.id)?;
         let options = CheckpointOptions::parse_from_bytes(&request.options.value);
-        let (folder, exit) = (request.path.clone().into(), options.map_err(failed)?.exit);
-        task.perform(Job::Checkpoint { folder, exit }).await?;
+        let (dir, exit) = (PathBuf::from(&request.path), options.map_err(failed)?.exit);
+        task.perform(move |subject| Ok(subject.open()?.checkpoint(&dir, !exit)?))
+            .await?;
         let (container_id, checkpoint) = (request.id, request.path);
         task.shim.events.publish(message!(TaskCheckpointed {
             container_id,
@@ -337,8 +339,10 @@ impl containerd_shim::Task for Api {
     }
 
     async fn update(&self, _: &Context, request: UpdateTaskRequest) -> Result<Empty> {
-        let job = Job::Update(request.resources.value.clone());
-        self.0.task(&request.id)?.perform(job).await?;
+        let resources = read_resources(&request.resources.value[..]).map_err(failed)?;
+        let task = self.0.task(&request.id)?;
+        task.perform(move |subject| Ok(subject.open()?.update(&resources)?))
+            .await?;
         Ok(Empty::new())
     }
 

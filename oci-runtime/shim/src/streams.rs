@@ -1,5 +1,5 @@
 //! Turns containerd's names for a process's streams into descriptors. Without a terminal the
-//! stand-in uses them itself, and no byte passes through the shim.
+//! proxy uses them itself, and no byte passes through the shim.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -33,7 +33,7 @@ pub struct Streams {
     copied: Option<oneshot::Receiver<()>>,
 }
 
-pub fn null() -> io::Result<[OwnedFd; 3]> {
+fn null() -> io::Result<[OwnedFd; 3]> {
     let null = OwnedFd::from(File::options().read(true).write(true).open("/dev/null")?);
     Ok([null.try_clone()?, null.try_clone()?, null])
 }
@@ -183,7 +183,7 @@ async fn start_logger(location: &str, namespace: &str, id: &str) -> Result<[Owne
 }
 
 /// Gives a new process these as its descriptors 3 and up.
-pub fn pass_from_3<const N: usize>(command: &mut Command, given: [OwnedFd; N]) -> io::Result<()> {
+fn pass_from_3<const N: usize>(command: &mut Command, given: [OwnedFd; N]) -> io::Result<()> {
     // Above their new numbers, so that none overwrites another.
     let raised = given.iter().map(|fd| fcntl_dupfd_cloexec(fd, 3 + N as i32));
     let raised: Vec<_> = raised.collect::<Result<_, _>>()?;

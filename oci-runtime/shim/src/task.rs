@@ -1,7 +1,6 @@
 //! One container and its processes: their starts, exits and removal.
 
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -9,14 +8,16 @@ use containerd_shim::api::Status;
 use containerd_shim::protos::events::task::{TaskExecStarted, TaskExit, TaskOOM, TaskStart};
 use runxc_lifecycle::{Container, OOM_NOTICE};
 use rustix::process::Signal;
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::net::UnixStream;
 use tokio::task::spawn_blocking;
 
+use crate::bundle;
 use crate::events::Events;
 use crate::failure::{self, Result, failed, not_found, too_early_or_late};
-use crate::helper::{self, Job, Notices, Order};
+use crate::job::{self, Subject};
 use crate::process::{Launch, Process};
 use crate::reaper::{Exit, Reaper};
-use crate::{bundle, streams};
 
 /// What all tasks of a shim have in common.
 #[derive(Clone)]
@@ -47,43 +48,58 @@ impl Task {
         found.ok_or_else(|| not_found(format_args!("process {exec_id} does not exist")))
     }
 
-    /// For what neither forks nor runs a program.
+    /// Calls the library on a thread of its own, which may block and wait for its own children.
+    async fn on_thread<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Subject) -> T + Send + 'static,
+    ) -> Result<T> {
+        let subject = Subject {
+            runtime: bundle::runtime(&self.shim.namespace),
+            id: self.id.clone(),
+            bundle: self.bundle.clone(),
+        };
+        spawn_blocking(move || work(&subject)).await.map_err(failed)
+    }
+
+    /// For requests whose errors containerd tells apart.
     pub async fn with_container<T: Send + 'static>(
         &self,
         work: impl FnOnce(Container) -> runxc_lifecycle::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (runtime, id) = (bundle::runtime(&self.shim.namespace), self.id.clone());
-        let done = spawn_blocking(move || work(runtime.open(&id)?)).await;
-        done.map_err(failed)?.map_err(failure::of_container)
+        self.on_thread(|subject| work(subject.open()?))
+            .await?
+            .map_err(failure::of_container)
     }
 
-    async fn call(&self, job: Job, stdio: [OwnedFd; 3]) -> Result<(i32, Notices)> {
-        let order = Order {
-            namespace: self.shim.namespace.clone(),
-            id: self.id.clone(),
-            bundle: self.bundle.clone(),
-            job,
-        };
-        helper::call(&order, stdio).await.map_err(failed)
+    pub async fn perform<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Subject) -> anyhow::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.on_thread(work).await?.map_err(failed)
     }
 
-    pub async fn perform(&self, job: Job) -> Result<()> {
-        let stdio = streams::null().map_err(failed)?;
-        self.call(job, stdio).await.map(drop)
+    /// Returns the proxy's process ID, and the socket on which its notices come.
+    async fn start_proxy(&self, launch: Launch) -> Result<(i32, UnixStream)> {
+        let (ours, theirs) = UnixStream::pair().map_err(failed)?;
+        let theirs = theirs.into_std().map_err(failed)?;
+        theirs.set_nonblocking(false).map_err(failed)?;
+        let started = self.perform(|subject| launch.job.run(subject, launch.stdio, theirs));
+        Ok((started.await?, ours))
     }
 
-    /// Makes the process's stand-in, and follows it to its end.
+    /// Makes the process's proxy, and follows it to its end.
     pub async fn launch(&self, process: &Arc<Process>, launch: Launch) -> Result<u32> {
         let birth = self.shim.reaper.expect_birth();
-        let called = self.call(launch.job, launch.stdio).await;
-        let (pid, mut notices) = called.inspect_err(|_| process.end(Exit::killed()))?;
+        let started = self.start_proxy(launch).await;
+        let (pid, notices) = started.inspect_err(|_| process.end(Exit::killed()))?;
+        let mut notices = BufReader::new(notices).lines();
         let (exit, pid) = (birth.claim(pid), pid as u32);
         process.state.send_modify(|state| state.pid = pid);
         let (process, id, events) = (process.clone(), self.id.clone(), self.shim.events.clone());
         tokio::spawn(async move {
             // To the end, because Kubernetes must hear of an OOM kill before the exit.
             while let Ok(Some(line)) = notices.next_line().await {
-                helper::log_notice(&id, &line);
+                job::log_notice(&id, &line);
                 if line == OOM_NOTICE {
                     events.publish(TaskOOM {
                         container_id: id.clone(),
@@ -116,7 +132,7 @@ impl Task {
         }
         match turn.take() {
             Some(launch) => drop(self.launch(process, launch).await?),
-            None => self.perform(Job::Start).await?,
+            None => self.perform(|subject| Ok(subject.open()?.start()?)).await?,
         }
         process.set_status(Status::RUNNING);
         let (container_id, pid) = (self.id.clone(), process.state().pid);
@@ -168,7 +184,11 @@ impl Task {
         }
         drop(turn);
         if process.exec_id.is_empty() {
-            self.perform(Job::Delete).await?;
+            self.perform(|subject| {
+                subject.runtime.delete(&subject.id, true)?;
+                bundle::unmount_root(&subject.bundle)
+            })
+            .await?;
             let unstarted = |exec: &&Arc<Process>| exec.state().pid == 0;
             let execs = std::mem::take(&mut *self.execs());
             let execs = execs.values().filter(unstarted);

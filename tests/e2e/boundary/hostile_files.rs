@@ -57,7 +57,7 @@ done
 #[test]
 fn requests_that_no_kernel_would_send_fail_and_a_bad_descriptor_ends_the_container() {
     let mut scene = Scene::new();
-    let outside = scene.folder().join("outside");
+    let outside = scene.dir().join("outside");
     let attacker = scene.attacker().capability("CAP_IPC_LOCK");
     let attacker = attacker.program(&["boundary_files", outside.to_str().unwrap()]);
     scene.play(&attacker, "done\n", |scene, running| {

@@ -9,10 +9,11 @@ use runxc_tests::{Container, Network, Output, Run, sh, wait_until};
 use rustix::process::{Pid, Signal, kill_process};
 
 /// The system calls with which a command changes something, or hands work to another process.
-const STEPS: [&str; 9] = [
+const STEPS: [&str; 10] = [
     "mkdir",
     "rename",
     "clone",
+    "clone3",
     "sendmsg",
     "sendto",
     "pidfd_send_signal",
@@ -87,63 +88,68 @@ impl Subject {
         Self { container, network }
     }
 
-    fn verb(&self, words: &[&str]) -> Output {
+    fn subcommand(&self, words: &[&str]) -> Output {
         self.container.command(words).run()
     }
 
     #[track_caller]
     fn clean(&self) {
-        self.verb(&["delete", "--force"]).ok();
+        self.subcommand(&["delete", "--force"]).ok();
         assert_gone(&self.container, &self.network);
     }
 
     fn reuse(&self) {
-        self.verb(&["run", "--detach"]).ok();
+        self.subcommand(&["run", "--detach"]).ok();
         assert_eq!(self.container.exec("echo again").ok(), "again");
         assert_eq!(traces_in(&self.network), (true, true));
         self.clean();
     }
 
     /// strace follows runxc itself, and not its helpers.
-    fn traced(&self, verb: Command, options: &[String]) -> Command {
+    fn traced(&self, subcommand: Command, options: &[String]) -> Command {
         let mut strace = Command::new("strace");
         strace
             .arg("-qq")
             .args(options)
-            .arg(verb.get_program())
-            .args(verb.get_args());
+            .arg(subcommand.get_program())
+            .args(subcommand.get_args());
         strace.current_dir(self.container.bundle());
         strace
     }
 
     /// Raises `signal` at the `nth` use of a system call.
-    fn signalled(&self, verb: &str, call: &str, nth: usize, signal: &str) -> Command {
+    fn signalled(&self, subcommand: &str, call: &str, nth: usize, signal: &str) -> Command {
         let inject = format!("--inject={call}:signal={signal}:when={nth}");
-        self.traced(self.command(verb), &[format!("--trace={call}"), inject])
+        self.traced(
+            self.command(subcommand),
+            &[format!("--trace={call}"), inject],
+        )
     }
 
-    fn command(&self, verb: &str) -> Command {
-        let mut command = self.container.command(&verb.split(' ').collect::<Vec<_>>());
-        command.args((verb == "exec").then_some("true"));
+    fn command(&self, subcommand: &str) -> Command {
+        let mut command = self
+            .container
+            .command(&subcommand.split(' ').collect::<Vec<_>>());
+        command.args((subcommand == "exec").then_some("true"));
         command
     }
 
-    /// Runs `verb` once to learn its steps, and then once to `interrupt` each.
+    /// Runs `subcommand` once to learn its steps, and then once to `interrupt` each.
     fn at_each_step(
         &self,
         before: &[&str],
-        verb: &str,
+        subcommand: &str,
         interrupt: fn(&Self, &str, &str, usize) -> bool,
     ) {
         let prepare = || {
             if !before.is_empty() {
-                self.verb(before).ok();
+                self.subcommand(before).ok();
             }
         };
         prepare();
         let trace = self
             .traced(
-                self.command(verb),
+                self.command(subcommand),
                 &[format!("--trace={}", STEPS.join(","))],
             )
             .run();
@@ -158,24 +164,24 @@ impl Subject {
                 .filter(|line| line.starts_with(&format!("{call}(")));
             for nth in 1..=uses.count() {
                 prepare();
-                reached += usize::from(interrupt(self, verb, call, nth));
+                reached += usize::from(interrupt(self, subcommand, call, nth));
                 self.clean();
             }
         }
-        println!("{verb} was interrupted at {reached} steps");
+        println!("{subcommand} was interrupted at {reached} steps");
         assert!(reached >= 3, "{trace}");
         self.reuse();
     }
 
-    fn kill_runxc(&self, verb: &str, call: &str, nth: usize) -> bool {
-        let output = self.signalled(verb, call, nth, "KILL").run();
+    fn kill_runxc(&self, subcommand: &str, call: &str, nth: usize) -> bool {
+        let output = self.signalled(subcommand, call, nth, "KILL").run();
         assert!([0, 137].contains(&output.status), "{output}");
         output.status == 137
     }
 
     /// Stops runxc at the step, kills the monitor if there is one yet, and lets runxc go on.
-    fn kill_monitor(&self, verb: &str, call: &str, nth: usize) -> bool {
-        let mut running = self.signalled(verb, call, nth, "STOP").start();
+    fn kill_monitor(&self, subcommand: &str, call: &str, nth: usize) -> bool {
+        let mut running = self.signalled(subcommand, call, nth, "STOP").start();
         let stopped =
             |running: &runxc_tests::Running| running.stderr().contains("stopped by SIGSTOP");
         wait_until("the step", || running.has_ended() || stopped(&running));
@@ -226,7 +232,7 @@ fn a_few_kills_and_a_full_disk() {
 
     let mut running = subject.container.spawn();
     wait_until("it to run", || {
-        subject.verb(&["state"]).stdout.contains("running")
+        subject.subcommand(&["state"]).stdout.contains("running")
     });
     assert_eq!(subject.container.exec("echo again").ok(), "again");
     assert_eq!(traces_in(&subject.network), (true, true));
@@ -236,20 +242,20 @@ fn a_few_kills_and_a_full_disk() {
 }
 
 macro_rules! at_each_step {
-    ($($name:ident: $before:expr, $verb:literal;)+) => {$(
+    ($($name:ident: $before:expr, $subcommand:literal;)+) => {$(
         mod $name {
             use super::Subject;
 
             #[test]
             #[ignore = "long"]
             fn runxc_is_killed() {
-                Subject::new().at_each_step($before, $verb, Subject::kill_runxc);
+                Subject::new().at_each_step($before, $subcommand, Subject::kill_runxc);
             }
 
             #[test]
             #[ignore = "long"]
             fn the_monitor_is_killed() {
-                Subject::new().at_each_step($before, $verb, Subject::kill_monitor);
+                Subject::new().at_each_step($before, $subcommand, Subject::kill_monitor);
             }
         }
     )+};

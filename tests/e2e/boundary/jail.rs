@@ -8,8 +8,8 @@ use runxc_tests::{Container, Run, json, scratch, sh};
 
 use super::interrupted::processes_of;
 
-fn names_in(folder: impl AsRef<Path>) -> Vec<PathBuf> {
-    fs::read_dir(folder)
+fn names_in(dir: impl AsRef<Path>) -> Vec<PathBuf> {
+    fs::read_dir(dir)
         .unwrap()
         .map(|entry| entry.unwrap().path())
         .collect()
@@ -70,11 +70,11 @@ fn the_monitor_has_only_its_containers_files() {
             .expect(wanted);
         PathBuf::from(format!("/proc/{pid}"))
     };
-    let (monitor, stand_in) = (named("runxc:monitor"), named("runxc:stand-in"));
+    let (monitor, proxy) = (named("runxc:monitor"), named("runxc:stand-in"));
     for kind in ["mnt", "net", "pid", "ipc", "uts", "cgroup"] {
         let of = |process: &Path| fs::read_link(process.join("ns").join(kind)).unwrap();
         assert!(
-            of(&monitor) != of(&stand_in) && of(&monitor) != of(Path::new("/proc/self")),
+            of(&monitor) != of(&proxy) && of(&monitor) != of(Path::new("/proc/self")),
             "{kind}"
         );
     }
@@ -94,7 +94,7 @@ fn the_monitor_has_only_its_containers_files() {
         }
     }
     assert!(
-        fs::read_to_string(stand_in.join("status"))
+        fs::read_to_string(proxy.join("status"))
             .unwrap()
             .contains("CapPrm:\t0000000000001000\n")
     );

@@ -57,14 +57,14 @@ fn a_large_tree_takes_few_descriptors_even_with_64_mib() {
     let parts = if is_full() { 25 } else { 1 };
     let tree = scratch();
     for file in 0..parts * PER_PART {
-        let folder = tree
+        let dir = tree
             .path()
             .join(format!("{}/{}", file / PER_PART, file / 100));
         if file % 100 == 0 {
-            fs::create_dir_all(&folder).unwrap();
+            fs::create_dir_all(&dir).unwrap();
         }
         fs::write(
-            folder.join(file.to_string()),
+            dir.join(file.to_string()),
             if file == 0 { "found" } else { "" },
         )
         .unwrap();

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 pub struct Scene {
     /// Holds the volumes `ro` and `rw`, and `outside`, which no container is given.
-    folder: TempDir,
+    dir: TempDir,
     requests: ChildStdin,
     served: u32,
     answers: Running,
@@ -18,21 +18,21 @@ pub struct Scene {
 
 impl Scene {
     pub fn new() -> Self {
-        let folder = scratch();
+        let dir = scratch();
         sh(r#"mkdir ro rw outside
             echo original | tee ro/file > outside/secret
             mknod rw/null c 1 3
             ln -s "$PWD/outside" rw/link"#)
-        .current_dir(&folder)
+        .current_dir(&dir)
         .run()
         .ok();
         let neighbour = Container::busybox()
-            .bind(folder.path().join("ro"), "/data", "ro")
+            .bind(dir.path().join("ro"), "/data", "ro")
             .sh("while read -r request; do echo $request $(cat /data/file); done");
         let mut answers = neighbour.spawn();
         let requests = answers.take_stdin();
         Self {
-            folder,
+            dir,
             requests,
             served: 0,
             answers,
@@ -40,16 +40,16 @@ impl Scene {
         }
     }
 
-    pub fn folder(&self) -> &Path {
-        self.folder.path()
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
     }
 
     /// A container with a read-only root and the two volumes.
     pub fn attacker(&self) -> Container {
         Container::busybox()
             .set("/root/readonly", true)
-            .bind(self.folder().join("ro"), "/ro", "ro")
-            .bind(self.folder().join("rw"), "/rw", "rw")
+            .bind(self.dir().join("ro"), "/ro", "ro")
+            .bind(self.dir().join("rw"), "/rw", "rw")
     }
 
     #[track_caller]
@@ -69,7 +69,7 @@ impl Scene {
         cue: &str,
         attack: impl FnOnce(&mut Self, &mut Running),
     ) {
-        let before = snapshot(self.folder());
+        let before = snapshot(self.dir());
         let mut running = attacker.spawn();
         running.wait_for(cue);
         let processes = processes_of(attacker);
@@ -78,7 +78,7 @@ impl Scene {
         attack(self, &mut running);
 
         self.assert_neighbour_serves();
-        assert_eq!(snapshot(self.folder()), before);
+        assert_eq!(snapshot(self.dir()), before);
         assert!(!attacker.rootfs.join("new").exists());
         wait_until("the processes to be reaped", || {
             processes
@@ -109,9 +109,9 @@ pub fn processes_of(container: &Container) -> Vec<String> {
 }
 
 /// Names, types, modes, owners, times of change and contents.
-fn snapshot(folder: &Path) -> String {
+fn snapshot(dir: &Path) -> String {
     sh("find . -printf '%p %M %U %n %C@\n' -type f -exec cat {} ';'")
-        .current_dir(folder)
+        .current_dir(dir)
         .run()
         .ok()
 }

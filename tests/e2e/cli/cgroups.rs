@@ -9,7 +9,7 @@ fn waiting() -> Container {
     Container::busybox().memory_mib(64).sh("echo up; sleep 999")
 }
 
-/// Runs one of this folder's scripts in new namespaces, in the bundle, with the ID as `$1`.
+/// Runs one of this directory's scripts in new namespaces, in the bundle, with the ID as `$1`.
 fn isolated(container: &Container, script: &str) -> Running {
     container.cli();
     sh(r#"exec unshare --mount --net --pid --fork --kill-child --mount-proc bash -c "$1" sh "$2""#)
@@ -26,12 +26,12 @@ fn version_2() {
     let container = waiting().sh("echo up; read -r _; tail /dev/zero");
     let mut running = container.command(&["run", "--keep"]).start();
     running.wait_for("up");
-    let folder = Path::new("/sys/fs/cgroup").join(&container.id);
-    let read = |name: &str| fs::read_to_string(folder.join(name)).unwrap();
+    let dir = Path::new("/sys/fs/cgroup").join(&container.id);
+    let read = |name: &str| fs::read_to_string(dir.join(name)).unwrap();
     assert_eq!(
         read("cgroup.procs").lines().count(),
         2,
-        "the stand-in and the monitor"
+        "the proxy and the monitor"
     );
     let limit: u64 = read("memory.max").trim().parse().unwrap();
     assert!((65 << 20..192 << 20).contains(&limit), "{limit}");
@@ -51,7 +51,7 @@ fn version_2() {
         "engines watch this counter"
     );
     container.command(&["delete"]).run().ok();
-    assert!(!folder.exists());
+    assert!(!dir.exists());
 }
 
 #[test]

@@ -14,7 +14,7 @@ fn all_stages(runtime: Runtime) {
     let mut container = Container::busybox()
         .runtime(runtime)
         .sh("test -s /startContainer");
-    let folder = container.rootfs.path().to_owned();
+    let dir = container.rootfs.path().to_owned();
     let on_host = [
         "prestart",
         "createRuntime",
@@ -23,7 +23,7 @@ fn all_stages(runtime: Runtime) {
         "poststop",
     ];
     for (stage, root) in on_host
-        .map(|stage| (stage, folder.to_str().unwrap()))
+        .map(|stage| (stage, dir.to_str().unwrap()))
         .into_iter()
         .chain([("startContainer", "")])
     {
@@ -34,7 +34,7 @@ fn all_stages(runtime: Runtime) {
     }
     container.run().ok();
 
-    let order = fs::read_to_string(folder.join("order")).unwrap();
+    let order = fs::read_to_string(dir.join("order")).unwrap();
     let host = fs::read_link("/proc/self/ns/uts").unwrap();
     let places = order.lines().map(|line| {
         let (name, namespace) = line.strip_prefix("hook ").unwrap().split_once(' ').unwrap();
@@ -57,7 +57,7 @@ fn all_stages(runtime: Runtime) {
         ("startContainer", "created"),
         ("poststop", "stopped"),
     ] {
-        let state: Value = serde_json::from_slice(&fs::read(folder.join(stage)).unwrap()).unwrap();
+        let state: Value = serde_json::from_slice(&fs::read(dir.join(stage)).unwrap()).unwrap();
         assert_eq!(
             (&state["id"], &state["status"]),
             (&json!(container.id), &json!(status))

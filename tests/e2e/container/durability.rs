@@ -64,7 +64,7 @@ fn postgresql_keeps_every_committed_row_across_kills(runtime: Runtime) {
 
         let last = found.last().unwrap_or(&0);
         running.wait_for(&format!("committed {}\n", last + COMMITS_BEFORE_A_KILL));
-        // Every process of the container's cgroup: on runxc, the stand-in and the monitor.
+        // Every process of the container's cgroup: on runxc, the proxy and the monitor.
         let kill = r#"kill -KILL $(find /sys/fs/cgroup -path "*/$1/*" -name cgroup.procs \
             -exec cat {} + 2>/dev/null | sort -u) || true"#;
         sh(kill).arg(&container.id).run().ok();

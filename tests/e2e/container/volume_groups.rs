@@ -21,10 +21,10 @@ fn a_file_is_created_by_right_of_a_group(runtime: Runtime) {
             .set("/process/capabilities", capabilities)
             .bind(&volume, "/data", "rw");
         container
-            .sh("mkdir /data/folder; touch /data/folder/file")
+            .sh("mkdir /data/directory; touch /data/directory/file")
             .run()
             .ok();
-        let file = volume.path().join("folder/file").metadata().unwrap();
+        let file = volume.path().join("directory/file").metadata().unwrap();
         assert_eq!((file.uid(), file.gid()), (1000, 2000));
     }
 }

@@ -34,10 +34,10 @@ fn on_a_running_container(runtime: Runtime) {
     let verb = |words: &[&str]| container.command(words).run();
     verb(&["healthcheck", "run"]).exits_with(1);
 
-    let folder = scratch();
+    let dir = scratch();
     let (inside, outside) = (
         |path| format!("{}:{path}", container.name),
-        |name| folder.path().join(name),
+        |name| dir.path().join(name),
     );
     fs::write(outside("in"), "copied").unwrap();
     podman

@@ -16,13 +16,13 @@ fn serve(engine: &str, user: &str) {
     if !installed {
         missing!("{engine} is not installed; see tests/e2e/engines/prepare.sh and packages");
     }
-    let folder = scratch();
+    let dir = scratch();
     // Whatever the engine starts or mounts ends with these namespaces.
     let output =
         sh(r#"exec unshare --mount --net --pid --fork --kill-child --mount-proc bash "$@""#)
             .arg(checkout().join("tests/e2e/engines/web_server.sh"))
             .args([engine, user])
-            .arg(folder.path())
+            .arg(dir.path())
             .current_dir(checkout())
             .run_within(Duration::from_secs(1200));
     println!("{}", output.ok());

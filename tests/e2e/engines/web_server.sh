@@ -1,5 +1,5 @@
 #!/bin/bash
-# Usage: web_server.sh podman|podman5|docker root|user FOLDER, in the checkout and in namespaces
+# Usage: web_server.sh podman|podman5|docker root|user DIRECTORY, in the checkout and in namespaces
 # of its own.
 set -euxo pipefail
 name=$1 who=$2 work=$3
@@ -8,8 +8,8 @@ runxc=/opt/runxc/bin/runxc
 
 ip link set lo up
 mount -t tmpfs -o mode=755 work "$work"
-for folder in /run /dev/shm /var/lib/cni /var/lib/containers /var/lib/docker; do
-	mount -t tmpfs -o mode=1777 private $folder
+for dir in /run /dev/shm /var/lib/cni /var/lib/containers /var/lib/docker; do
+	mount -t tmpfs -o mode=1777 private $dir
 done
 mount --make-rshared /
 if [ "$name" = podman5 ]; then

@@ -1,4 +1,4 @@
-//! The abnormal end of a monitor or a stand-in leaves its cause on the container's stderr and in the log.
+//! The abnormal end of a monitor or a proxy leaves its cause on the container's stderr and in the log.
 
 use std::{fs, ptr};
 
@@ -101,7 +101,7 @@ fn by_the_host_s_oom_killer() {
     if !fs::exists("/sys/fs/cgroup/cgroup.controllers").unwrap() {
         skip!("this host has cgroup v1");
     }
-    // The kubelet has the whole cgroup killed, and the stand-in with it.
+    // The kubelet has the whole cgroup killed, and the proxy with it.
     for (whole_group, victim) in [("0", "the VM's monitor"), ("1", "a helper of container ID")] {
         let script = "echo ready; read -r go; dd if=/dev/zero of=/dev/null bs=200M count=1";
         let container = Container::busybox().memory_mib(256).sh(script);
@@ -122,19 +122,19 @@ fn by_the_host_s_oom_killer() {
 }
 
 #[test]
-fn of_a_stand_in() {
+fn of_a_proxy() {
     let container = idler();
     let mut running = start(&container);
-    let stand_in = container.helper("runxc:stand-in").unwrap();
+    let proxy = container.helper("runxc:stand-in").unwrap();
     // The same signal from a process is the container's.
     container.kill("SEGV");
     running.wait_for("trapped");
-    derail(thread_of(stand_in, "clock"), jump_to_nowhere);
-    assert_told(&container, running, 255, "stand-in was killed by SIGSEGV");
+    derail(thread_of(proxy, "clock"), jump_to_nowhere);
+    assert_told(&container, running, 255, "proxy was killed by SIGSEGV");
 
     let running = start(&container);
     signal(container.helper("runxc:stand-in").unwrap(), Signal::KILL);
-    assert_told(&container, running, 137, "stand-in was killed by SIGKILL");
+    assert_told(&container, running, 137, "proxy was killed by SIGKILL");
 }
 
 /// Newer hosts return EAGAIN at the limit on processes.

@@ -6,16 +6,16 @@ use runxc_tests::{Container, Counter, Run, checkout, scratch, sh};
 
 #[test]
 fn a_kernel_that_keeps_no_files_open_is_saved_too() {
-    let folder = scratch();
+    let dir = scratch();
     let script = r#"mkdir own; cp "$1"/* own; printf 'kernel_folder = "%s"\nkernel = "own"' "$PWD" >config.toml
         at=$(grep --byte-offset --only-matching --text --max-count=1 fuse.pause_keeping own/vmlinux)
         printf fuse.other | dd of=own/vmlinux bs=1 seek="${at%%:*}" conv=notrunc status=none"#;
     let kernel = checkout().join("target/stage/lib/runxc/kernels/default");
-    sh(script).arg(kernel).current_dir(&folder).run().ok();
+    sh(script).arg(kernel).current_dir(&dir).run().ok();
     let (container, counter) = Counter::in_container(Container::busybox(), "count");
     let mut run = container.command(&["run"]);
     let mut running = run
-        .env("RUNXC_CONFIG", folder.path().join("config.toml"))
+        .env("RUNXC_CONFIG", dir.path().join("config.toml"))
         .start();
     running.wait_for("ready");
     container
@@ -34,8 +34,8 @@ fn an_earlier_snapshot_outlives_each_failure() {
     running.wait_for("ready");
     let checkpoint = || container.command(&["checkpoint", "--leave-running"]);
     checkpoint().run().ok();
-    let folder = container.bundle().join("checkpoint");
-    let contents = || sh("ls; cksum *").current_dir(&folder).run().ok();
+    let dir = container.bundle().join("checkpoint");
+    let contents = || sh("ls; cksum *").current_dir(&dir).run().ok();
     let earlier = contents();
     let assert_unharmed = || {
         counter.assert_goes_on();
@@ -59,5 +59,5 @@ fn an_earlier_snapshot_outlives_each_failure() {
 
     checkpoint().run().ok();
     assert_ne!(contents(), earlier);
-    assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
+    assert_eq!(fs::read_dir(&dir).unwrap().count(), 2);
 }

@@ -74,7 +74,7 @@ impl Subject {
         subject.verb(&["checkpoint"]);
         let saved_at = subject.counter.check();
         let output = subject.strike(&["restore", "--detach"], step, blow, || drop(turn));
-        // A stand-in that has outlived its command finishes, or ends, by itself.
+        // A proxy that has outlived its command finishes, or ends, by itself.
         let start = Instant::now();
         while subject.container.status() == "running" && subject.counter.check() == saved_at {
             assert!(start.elapsed() < TIME_LIMIT, "{output}");

@@ -10,22 +10,22 @@ use tempfile::TempDir;
 /// A FUSE file system that the host's kernel does not cache.
 struct Fuse {
     server: Running,
-    folder: TempDir,
+    dir: TempDir,
 }
 
 impl Fuse {
     fn mount() -> Self {
-        let folder = scratch();
+        let dir = scratch();
         let script = "mkdir files mount; for n in $(seq 20); do echo $n >files/$n; done
             exec bindfs -f -o attr_timeout=0,entry_timeout=0,direct_io files mount";
-        let server = sh(script).current_dir(&folder).start();
-        let fuse = Self { server, folder };
+        let server = sh(script).current_dir(&dir).start();
+        let fuse = Self { server, dir };
         wait_until("the mount", || fuse.path("1").exists());
         fuse
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join("mount").join(name)
+        self.dir.path().join("mount").join(name)
     }
 
     /// The server goes on when the result is dropped, so that a failed test can clean up.

@@ -132,7 +132,7 @@ fn debug_names_each_step_with_its_time() {
     container.command(&["start"]).run().ok();
     assert_eq!(
         steps(container.command(&["exec"]).arg("true")),
-        "guest reached, stand-in started, process started"
+        "guest reached, proxy started, process started"
     );
     assert_eq!(
         steps(&mut container.command(&["checkpoint"])),

@@ -12,8 +12,8 @@ mount -t proc proc "$root/proc"
 mount --rbind /sys "$root/sys"
 mount --rbind /dev "$root/dev"
 mkdir -p "$root/var/lib/containers"
-for folder in dev/shm run tmp var/lib/containers; do
-	mount -t tmpfs empty "$root/$folder"
+for dir in dev/shm run tmp var/lib/containers; do
+	mount -t tmpfs empty "$root/$dir"
 done
 cp --recursive "$inputs/files/." "$ring" target/podman/{busybox.tar,busybox/bin/busybox} tests/e2e/install/user.sh "$root/tmp"
 mkdir "$root/tmp/changes"

@@ -6,10 +6,10 @@ use runxc_tests::{Container, Run, checkout, scratch, sh};
 
 #[test]
 fn the_settings_choose_and_a_bad_kernel_names_the_cure() {
-    let folder = scratch();
+    let dir = scratch();
     let (settings, own) = (
-        folder.path().join("config.toml"),
-        folder.path().join("kernels/own"),
+        dir.path().join("config.toml"),
+        dir.path().join("kernels/own"),
     );
     sh(r#"mkdir -p "$2"; cp "$1"/* "$2""#)
         .args([

@@ -74,7 +74,7 @@ impl Cluster {
                 'link set own up' | ip -netns "$3" -batch -"#,
         )
         .args([TOKEN, &self.cgroup.0, node.network.name()])
-        .current_dir(node.folder())
+        .current_dir(node.dir())
         .run()
         .ok();
         let cluster = json!({"server": "https://127.0.0.1:6443", "certificate-authority": "cert"});
@@ -104,8 +104,8 @@ impl Cluster {
         let own = prepared("kubernetes").join("bin").join(name);
         let program = own.to_str().filter(|_| own.exists()).unwrap_or(name);
         let mut command = self.node.network.command(program);
-        command.current_dir(self.node.folder());
-        command.env("HOME", self.node.folder()).env("GOGC", "400");
+        command.current_dir(self.node.dir());
+        command.env("HOME", self.node.dir()).env("GOGC", "400");
         command
     }
 

@@ -1,8 +1,7 @@
 use std::fs;
 
-use runxc_tests::{Containerd, Run, sh, wait_until};
-
 use runxc_tests::cri::{self, Pod, call, exec, exit, log, of, volume};
+use runxc_tests::{Containerd, Run, sh, wait_until};
 
 const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
 /// What the kubelet does to a ConfigMap or a Secret.

@@ -1,11 +1,10 @@
 //! A registry on the node's loopback. critest pulls its images, so this serves look-alikes of them,
 //! made from this machine's busybox and nginx.
 
-use std::fs;
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
-use std::thread;
+use std::{fs, thread};
 
 use runxc_tests::{Containerd, Run, checkout, json, program, sh};
 
@@ -26,15 +25,15 @@ const LAYER: &str = r#"mkdir -p root/var/run root/var/log/nginx root/var/lib/ngi
     tar --create --file ../layer .; cd ..; rm -r root"#;
 
 pub fn serve(node: &Containerd) {
-    let folder = node.path("registry");
-    fs::create_dir(&folder).unwrap();
+    let dir = node.path("registry");
+    fs::create_dir(&dir).unwrap();
     let mut make = sh(LAYER);
     make.arg(checkout().join("target/podman/busybox.tar"));
     make.arg(program("effective_uid"))
-        .current_dir(&folder)
+        .current_dir(&dir)
         .run()
         .ok();
-    let layer = store(&folder, "layer", "layer.v1.tar");
+    let layer = store(&dir, "layer", "layer.v1.tar");
     let httpd = "echo httpd -D FOREGROUND >&2; exec httpd -f -h /www";
     for (name, command) in [
         ("busybox", json!(["sh"])),
@@ -50,28 +49,28 @@ pub fn serve(node: &Containerd) {
         let config = json!({"architecture": "amd64", "os": "linux",
             "config": {"Cmd": command, "Env": ["PATH=/bin:/usr/bin:/usr/sbin"]},
             "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]}});
-        fs::write(folder.join("config"), config.to_string()).unwrap();
+        fs::write(dir.join("config"), config.to_string()).unwrap();
         let manifest = json!({"schemaVersion": 2, "mediaType": MANIFEST, "layers": [layer],
-            "config": store(&folder, "config", "config.v1+json")});
-        fs::write(folder.join(name), manifest.to_string()).unwrap();
+            "config": store(&dir, "config", "config.v1+json")});
+        fs::write(dir.join(name), manifest.to_string()).unwrap();
     }
     let listener = (node.network).within(|| TcpListener::bind("127.0.0.1:5000").unwrap());
     thread::spawn(move || {
         for client in listener.incoming().flatten() {
-            let _ = answer(&client, &folder);
+            let _ = answer(&client, &dir);
         }
     });
 }
 
 /// Renames a file to its digest, and returns its descriptor.
-fn store(folder: &Path, name: &str, kind: &str) -> runxc_tests::Value {
-    let size = fs::metadata(folder.join(name)).unwrap().len();
+fn store(dir: &Path, name: &str, kind: &str) -> runxc_tests::Value {
+    let size = fs::metadata(dir.join(name)).unwrap().len();
     let mut rename = sh("sum=sha256:$(sha256sum <$1 | cut -c 1-64); mv $1 $sum; echo $sum");
-    let digest = rename.arg(name).current_dir(folder).run().ok();
+    let digest = rename.arg(name).current_dir(dir).run().ok();
     json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "size": size, "digest": digest})
 }
 
-fn answer(mut client: &TcpStream, folder: &Path) -> io::Result<()> {
+fn answer(mut client: &TcpStream, dir: &Path) -> io::Result<()> {
     let lines = BufReader::new(client).lines().map_while(Result::ok);
     let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
     let words: Vec<_> = head
@@ -86,7 +85,7 @@ fn answer(mut client: &TcpStream, folder: &Path) -> io::Result<()> {
         Some([_, "manifests", name, ..] | [name, "blobs", ..]) => *name,
         _ => "unknown",
     };
-    let (status, body) = fs::read(folder.join(name)).map_or((404, Vec::new()), |body| (200, body));
+    let (status, body) = fs::read(dir.join(name)).map_or((404, Vec::new()), |body| (200, body));
     let length = body.len();
     write!(
         client,

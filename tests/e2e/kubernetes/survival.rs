@@ -1,6 +1,5 @@
-use runxc_tests::{Containerd, Run, sh, wait_until};
-
 use runxc_tests::cri::{self, Pod, exec, exit, log, volume};
+use runxc_tests::{Containerd, Run, sh, wait_until};
 
 #[test]
 fn a_pod_outlives_containerd_but_not_its_shim() {

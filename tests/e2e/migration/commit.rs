@@ -28,11 +28,11 @@ fn finish(mut stopped: Stopped) {
 fn a_network_that_goes_wrong_after_it_loses_nothing() {
     let (hosts, counter, _running) = counting("count");
     let mut stopped = stop_at(&hosts, 0, Phase::HandingOver);
-    let stand_in = hosts.sides[1].helper("runxc:stand-in").unwrap();
+    let proxy = hosts.sides[1].helper("runxc:stand-in").unwrap();
     // A VM cannot have an interface that does not carry Ethernet.
     let script = "nsenter -n -t $1 sh -ec 'ip tuntap add mode tun tun7
         ip address add 10.7.0.1/24 dev tun7; ip link set tun7 up'";
-    sh(script).arg(stand_in.to_string()).run().ok();
+    sh(script).arg(proxy.to_string()).run().ok();
     stopped.onward.write_all(&stopped.held_back).unwrap();
     let received = stopped.receiver.wait();
     counter.assert_goes_on();

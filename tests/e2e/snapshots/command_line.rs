@@ -45,7 +45,7 @@ fn a_container_goes_on_where_it_was_saved() {
 
 #[test]
 fn a_bad_snapshot_is_refused_with_the_cause_and_the_original_runs_on() {
-    let (container, folder) = (Container::busybox().sh(COUNTER), scratch());
+    let (container, dir) = (Container::busybox().sh(COUNTER), scratch());
     let mut running = container.spawn();
     let mut stdin = say(&mut running, "before", "1 before");
     let save = |path: &str| {
@@ -74,13 +74,13 @@ fn a_bad_snapshot_is_refused_with_the_cause_and_the_original_runs_on() {
     ] {
         sh(&format!("cp $1 $2; {damage}"))
             .arg(container.bundle().join("good/runxc.snapshot"))
-            .arg(folder.path().join("runxc.snapshot"))
+            .arg(dir.path().join("runxc.snapshot"))
             .run()
             .ok();
         let mut restore = twin.command(&["restore", "--detach"]);
         restore
             .arg("--image-path")
-            .arg(folder.path())
+            .arg(dir.path())
             .run()
             .fails_with(cause);
         twin.command(&["state"]).run().fails_with("does not exist");

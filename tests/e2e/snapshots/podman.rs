@@ -2,7 +2,7 @@ use runxc_tests::{Podman, Run, Runtime, scratch, sh, wait_until};
 
 #[test]
 fn redis_keeps_its_data_through_checkpoint_and_export() {
-    let (podman, folder) = (Podman(Runtime::Runxc), scratch());
+    let (podman, dir) = (Podman(Runtime::Runxc), scratch());
     let start = "ln -s usr/lib /lib; ln -s usr/lib64 /lib64
         exec /usr/bin/redis-server --save '' --dir /tmp";
     let redis = podman.detach(&[
@@ -21,7 +21,7 @@ fn redis_keeps_its_data_through_checkpoint_and_export() {
     redis.command(&["container", "restore"]).run().ok();
     assert_eq!(ask("incr first").ok(), "42");
 
-    let archive = folder.path().join("redis.tar");
+    let archive = dir.path().join("redis.tar");
     let mut export = redis.command(&["container", "checkpoint", "--compress=none"]);
     export.arg("--export").arg(&archive).run().ok();
     redis.command(&["rm"]).run().ok();

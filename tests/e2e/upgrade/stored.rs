@@ -100,11 +100,11 @@ fn a_snapshot_with_a_network_open_files_locks_and_two_vcpus() {
 #[test]
 #[ignore = "long"]
 fn its_settings_and_its_kernel() {
-    let folder = scratch();
-    let (settings, kernels) = (folder.path().join("config.toml"), folder.path().to_str());
+    let dir = scratch();
+    let (settings, kernels) = (dir.path().join("config.toml"), dir.path().to_str());
     fs::write(&settings, SETTINGS.replace("FOLDER", kernels.unwrap())).unwrap();
     let kernel = release().join("lib/runxc/kernels/default");
-    std::os::unix::fs::symlink(kernel, folder.path().join("own")).unwrap();
+    std::os::unix::fs::symlink(kernel, dir.path().join("own")).unwrap();
     let facts = "ring; nproc; awk '/MemTotal/ { print int($2 / 102400) }' /proc/meminfo";
     let container = Container::busybox().install("ring").sh(facts);
     let container = on_release(container.set("/linux/resources", runxc_tests::json!({})));

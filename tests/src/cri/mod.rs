@@ -83,7 +83,7 @@ impl Pod {
         let linux = Message::default().with(2, of(own_pids)).with(5, size);
         let config = of(of(&name).with(2, &name).with(3, "test"))
             .with(2, "pod")
-            .with(3, node.folder().to_str().unwrap())
+            .with(3, node.dir().to_str().unwrap())
             .with(8, linux);
         let id = call(node, "RunPodSandbox", of(&config).with(2, "runxc")).text(&[1]);
         Self { id, config }

@@ -1,14 +1,13 @@
 //! Starts a server in a container, and loads it from a network of its own.
 
-use std::io;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use super::connection::Connection;
 use crate::support::back_off;
 use crate::{Container, Network, Running, TIME_LIMIT};
 
-/// A database first fills its folder, which takes the testbed minutes.
+/// A database first fills its directory, which takes the testbed minutes.
 const START_LIMIT: Duration = TIME_LIMIT.saturating_mul(4);
 
 /// How to run a server, and how to use it.

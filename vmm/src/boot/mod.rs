@@ -13,7 +13,7 @@ use vm_memory::{
     ByteValued, Bytes, GuestAddress, GuestMemory, GuestMemoryError, GuestMemoryRegion,
 };
 
-use crate::config::Piece;
+use crate::config::InitramfsPart;
 use crate::error::{During, Error};
 use crate::layout::{self, virtio_address, virtio_irq};
 use crate::memory::{Memory, PAGE};
@@ -79,7 +79,7 @@ pub fn command_line(
 pub fn load(
     memory: &Memory,
     kernel: &mut File,
-    initramfs: &[Piece],
+    initramfs: &[InitramfsPart],
     command_line: &str,
     vcpus: u8,
 ) -> Result<u64, Error> {
@@ -98,7 +98,7 @@ pub fn load(
     let low_end = memory.iter().next().map_or(0, |region| region.len());
     // Right after the kernel, it shares the last of the host's huge pages that that touches.
     let initramfs_start = loaded.kernel_end.next_multiple_of(PAGE);
-    let initramfs_size = initramfs.iter().map(Piece::size).sum::<u64>();
+    let initramfs_size = initramfs.iter().map(InitramfsPart::size).sum::<u64>();
     let initramfs_end = initramfs_start + initramfs_size;
     if initramfs_end > low_end {
         let needed = initramfs_end.div_ceil(1 << 20);
@@ -142,12 +142,16 @@ pub fn load(
     Ok(entry.0)
 }
 
-fn load_initramfs(memory: &Memory, start: u64, pieces: &[Piece]) -> Result<(), GuestMemoryError> {
+fn load_initramfs(
+    memory: &Memory,
+    start: u64,
+    pieces: &[InitramfsPart],
+) -> Result<(), GuestMemoryError> {
     let mut address = GuestAddress(start);
     for piece in pieces.iter().filter(|piece| piece.size() != 0) {
         match piece {
-            Piece::Bytes(bytes) => memory.write_slice(bytes, address),
-            Piece::File(file, size) => {
+            InitramfsPart::Bytes(bytes) => memory.write_slice(bytes, address),
+            InitramfsPart::File(file, size) => {
                 memory.read_exact_volatile_from(address, &mut &*file, *size as usize)
             }
         }?;
@@ -202,13 +206,13 @@ mod tests {
     #[test]
     fn the_initramfs_is_its_pieces_end_to_end_and_none_may_be_short() {
         let memory = allocate(PAGE).unwrap();
-        let file = |size| Piece::File(File::open("/proc/self/exe").unwrap(), size);
-        let bytes = |text: &'static str| Piece::Bytes(text.as_bytes().into());
+        let file = |size| InitramfsPart::File(File::open("/proc/self/exe").unwrap(), size);
+        let bytes = |text: &'static str| InitramfsPart::Bytes(text.as_bytes().into());
         load_initramfs(&memory, 1, &[bytes("<"), file(4), bytes(""), bytes(">")]).unwrap();
         let loaded: [u8; 8] = memory.read_obj(GuestAddress(0)).unwrap();
         assert_eq!(&loaded, b"\0<\x7fELF>\0");
 
-        let empty = Piece::File(File::open("/dev/null").unwrap(), 1);
+        let empty = InitramfsPart::File(File::open("/dev/null").unwrap(), 1);
         assert!(load_initramfs(&memory, 0, &[empty]).is_err());
     }
 

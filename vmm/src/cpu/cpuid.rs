@@ -3,9 +3,10 @@
 
 use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2};
 
+use crate::processor::HYPERVISOR;
+
 const VMX: u32 = 1 << 5;
 const TSC_DEADLINE: u32 = 1 << 24;
-pub const HYPERVISOR: u32 = 1 << 31;
 const MULTI_CORE: u32 = 1 << 28;
 const SVM: u32 = 1 << 2;
 const AMD_CORE_COUNTERS: u32 = 1 << 23;

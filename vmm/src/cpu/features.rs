@@ -1,40 +1,8 @@
 //! Which of the processor's features a guest sees, and whether another host has them.
 
-use std::fmt;
-use std::str::FromStr;
-
 use kvm_bindings::kvm_cpuid_entry2 as Entry;
 
-/// The instructions that a guest is told of.
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
-pub enum CpuModel {
-    /// The levels of the x86-64 psABI. Such a guest can move to any host that has its level.
-    V2,
-    V3,
-    /// All that this host has.
-    #[default]
-    Host,
-}
-use CpuModel::{V2, V3};
-
-impl CpuModel {
-    pub const NAMES: [&str; 3] = ["x86-64-v2", "x86-64-v3", "host"];
-}
-
-impl FromStr for CpuModel {
-    type Err = ();
-
-    fn from_str(name: &str) -> Result<Self, ()> {
-        let mut all = Self::NAMES.into_iter().zip([V2, V3, Self::Host]);
-        all.find(|(known, _)| *known == name).ok_or(()).map(|m| m.1)
-    }
-}
-
-impl fmt::Display for CpuModel {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(Self::NAMES[*self as usize])
-    }
-}
+use crate::cpu_model::CpuModel::{self, V2, V3};
 
 /// A leaf, a subleaf, and a register from 0 for EAX to 3 for EDX.
 type Word = (u32, u32, usize);

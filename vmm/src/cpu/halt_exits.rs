@@ -2,11 +2,12 @@
 //! does not fault, so the guest kernel reads this to learn that one ran.
 
 use std::fs::File;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::FromRawFd;
 use std::os::unix::fs::FileExt;
 
 use kvm_bindings::{kvm_stats_desc, kvm_stats_header};
 use kvm_ioctls::VcpuFd;
+use vmm_sys_util::ioctl::ioctl;
 
 use crate::error::os_result;
 
@@ -24,7 +25,7 @@ impl HaltExits {
     /// `None` before Linux 5.14.
     pub fn open(vcpu: &VcpuFd) -> Option<Self> {
         // SAFETY: this request takes no argument.
-        let fd = os_result(unsafe { libc::ioctl(vcpu.as_raw_fd(), KVM_GET_STATS_FD, 0) }).ok()?;
+        let fd = os_result(unsafe { ioctl(vcpu, KVM_GET_STATS_FD) }).ok()?;
         // SAFETY: the descriptor is new, so nothing else owns it.
         let statistics = unsafe { File::from_raw_fd(fd) };
         let mut header = [0; size_of::<kvm_stats_header>()];

@@ -7,23 +7,21 @@ pub mod registers;
 mod retries;
 mod saved;
 
-use std::os::fd::AsRawFd;
 use std::time::Instant;
 use std::{io, thread};
 
 use kvm_bindings::{CpuId, KVM_INTERNAL_ERROR_EMULATION, kvm_cpuid_entry2};
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
+use vmm_sys_util::ioctl::ioctl_with_ref;
 
-pub use self::cpuid::HYPERVISOR;
-pub use self::features::CpuModel;
 use self::halt_exits::HaltExits;
 use self::retries::Retries;
 #[cfg(test)]
 pub use self::saved::{Identity, VcpuState};
-use crate::brake::kick_signal;
 use crate::bus::Bus;
 use crate::error::{During, Error, os_result};
 use crate::exit::ExitReason;
+use crate::pause_gate::kick_signal;
 
 const KVM_SET_SIGNAL_MASK: libc::Ioctl = 0x4004_ae8b;
 const USER_END: u64 = 1 << 47;
@@ -154,6 +152,6 @@ fn accept_kicks(vcpu: &VcpuFd) -> io::Result<()> {
     let blocked: u64 = !(1 << (kick_signal() - 1));
     let mask = [8, blocked as u32, (blocked >> 32) as u32];
     // SAFETY: `mask` is a kvm_signal_mask: a length, and that many bytes.
-    os_result(unsafe { libc::ioctl(vcpu.as_raw_fd(), KVM_SET_SIGNAL_MASK, mask.as_ptr()) })?;
+    os_result(unsafe { ioctl_with_ref(vcpu, KVM_SET_SIGNAL_MASK, &mask) })?;
     Ok(())
 }

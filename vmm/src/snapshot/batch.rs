@@ -1,6 +1,7 @@
 //! A batch is a run of pieces. Each has a kind and a length of 32 bits, a page number of 64, all
 //! little-endian, and then that many bytes.
 
+use super::sections::Format;
 use crate::memory::PAGE;
 use crate::state::StateError;
 
@@ -16,7 +17,7 @@ pub enum Piece<'a> {
     /// A page that was given out before, and now holds only zeros.
     Zeros(u64),
     /// The next part of the state of vCPUs and devices.
-    State(&'a [u8]),
+    State(Format, &'a [u8]),
     End,
 }
 
@@ -26,7 +27,8 @@ impl Piece<'_> {
             Self::Processor(bytes) => (1, 0, bytes),
             Self::Page(page, bytes) => (2, page, bytes),
             Self::Zeros(page) => (3, page, &[]),
-            Self::State(bytes) => (4, 0, bytes),
+            Self::State(Format::V1, bytes) => (4, 0, bytes),
+            Self::State(Format::V2, bytes) => (6, 0, bytes),
             Self::End => (5, 0, &[]),
         };
         batch.extend(kind.to_le_bytes());
@@ -53,7 +55,8 @@ pub fn parse(mut batch: &[u8], pages: u64) -> Result<Vec<Piece<'_>>, StateError>
             (1, _) => Piece::Processor(bytes),
             (2, PAGE) => Piece::Page(page, bytes),
             (3, 0) => Piece::Zeros(page),
-            (4, _) => Piece::State(bytes),
+            (4, _) => Piece::State(Format::V1, bytes),
+            (6, _) => Piece::State(Format::V2, bytes),
             (5, 0) if rest.is_empty() => Piece::End,
             _ => return Err(damaged()),
         });

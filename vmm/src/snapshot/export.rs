@@ -1,15 +1,20 @@
 //! Gives a VM out: its memory, in as many passes as the caller likes, and then its state.
 
 use std::collections::VecDeque;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
 
-use vm_memory::{Bytes, GuestMemory, GuestMemoryRegion};
+use vm_memory::{Bytes, GuestMemory, GuestMemoryRegion, VolatileSlice};
 
 use super::batch::{HEADER_LEN, MAX_BATCH, Piece};
+use super::sections::{Format, Sections};
 use super::{machine, populated};
-use crate::error::{During, Error};
-use crate::memory::{self, PAGE};
+use crate::error::{During, Error, os_result};
+use crate::memory::{self, Memory, PAGE};
 use crate::pages::{self, PageSet};
-use crate::thread::lock;
+use crate::sync::lock;
 use crate::vm::Vm;
 
 /// So that a batch returns soon, even among pages of zeros.
@@ -25,6 +30,9 @@ pub struct Export {
     /// No pending page lies below this one.
     cursor: u64,
     given: PageSet,
+    format: Format,
+    /// From the start of the last pass, until it is encoded.
+    sections: Option<Sections>,
     state: Option<VecDeque<u8>>,
 }
 
@@ -67,6 +75,8 @@ impl Export {
             pending: PageSet::new(pages),
             cursor: 0,
             given: PageSet::new(pages),
+            format: Format::default(),
+            sections: None,
             state: None,
         };
         // First, so that no write falls between the two.
@@ -82,6 +92,11 @@ impl Export {
             export.pending.insert(extent.clone());
         }
         Ok(export)
+    }
+
+    /// For a reader of the first release. Call it before the first batch.
+    pub fn use_format_1(&mut self) {
+        self.format = Format::V1;
     }
 
     /// Begins another pass, over what has changed. Returns its size in bytes.
@@ -104,7 +119,7 @@ impl Export {
     /// Pauses the VM, and begins the last pass, which ends with the state.
     pub fn finish(&mut self) -> Result<u64, Error> {
         self.vm.pause()?;
-        self.state = Some(machine::save(&self.vm)?.into());
+        self.sections = Some(machine::save(&self.vm)?);
         self.rescan()
     }
 
@@ -116,6 +131,9 @@ impl Export {
         } else {
             self.add_pages(batch)?;
         }
+        if let Some(sections) = self.sections.take() {
+            self.state = Some(sections.encode(self.format, self.vm.0.vcpus.len())?.into());
+        }
         let left = self.pending.count() * PAGE;
         let mut is_complete = false;
         if let Some(state) = self.state.as_mut().filter(|_| left == 0) {
@@ -123,13 +141,43 @@ impl Export {
             let part: Vec<u8> = state.drain(..room.min(state.len())).collect();
             is_complete = room > 0 && state.is_empty();
             if room > 0 {
-                Piece::State(&part).append_to(batch);
+                Piece::State(self.format, &part).append_to(batch);
             }
             if is_complete {
                 Piece::End.append_to(batch);
             }
         }
         Ok(Progress { left, is_complete })
+    }
+
+    /// Writes up to [`MAX_BATCH`] bytes of a paused VM's pages to the start of `file`, straight from
+    /// the guest's memory. No batch will have them. Returns their runs of page numbers, and the
+    /// bytes of memory that are left to look at.
+    pub fn write_pages(&mut self, file: &File) -> Result<(Vec<Range<u64>>, u64), Error> {
+        let (mut runs, mut room) = (Vec::<Range<u64>>::new(), MAX_BATCH as u64 / PAGE);
+        let memory = &self.vm.0.bus.memory;
+        for _ in 0..MAX_LOOKED_AT {
+            let Some(page) = (room > 0).then(|| self.pending.pop(self.cursor)).flatten() else {
+                break;
+            };
+            self.cursor = page;
+            if !self.given.contains(page) && is_zeros(&slice_of(memory, page..page + 1)?) {
+                continue;
+            }
+            room -= 1;
+            self.given.insert(page..page + 1);
+            match runs.last_mut() {
+                Some(run) if run.end == page => run.end += 1,
+                _ => runs.push(page..page + 1),
+            }
+        }
+        let mut offset = 0;
+        for part in runs.iter().cloned().flat_map(pages::within_regions) {
+            let slice = slice_of(memory, part)?;
+            write_at(file, &slice, offset).during("write the guest's memory")?;
+            offset += slice.len();
+        }
+        Ok((runs, self.pending.count() * PAGE))
     }
 
     fn add_pages(&mut self, batch: &mut Vec<u8>) -> Result<(), Error> {
@@ -145,7 +193,7 @@ impl Export {
             let memory = &self.vm.0.bus.memory;
             memory
                 .read_slice(&mut content, pages::address_of(page))
-                .map_err(std::io::Error::other)
+                .map_err(io::Error::other)
                 .during("read the guest's memory")?;
             if content != ZEROS {
                 self.given.insert(page..page + 1);
@@ -155,6 +203,31 @@ impl Export {
             }
         }
         Ok(())
+    }
+}
+
+fn slice_of(memory: &Memory, pages: Range<u64>) -> Result<VolatileSlice<'_>, Error> {
+    let len = (pages.end - pages.start) * PAGE;
+    let slice = memory.get_slice(pages::address_of(pages.start), len as usize);
+    slice
+        .map_err(io::Error::other)
+        .during("read the guest's memory")
+}
+
+fn is_zeros(page: &VolatileSlice) -> bool {
+    let guard = page.ptr_guard();
+    let words = guard.as_ptr().cast::<[u64; 8]>();
+    // SAFETY: each read is aligned, and within the page.
+    (0..page.len() / 64).all(|index| unsafe { words.add(index).read_volatile() } == [0; 8])
+}
+
+fn write_at(file: &File, slice: &VolatileSlice, offset: usize) -> io::Result<()> {
+    let (guard, fd) = (slice.ptr_guard(), file.as_raw_fd());
+    // SAFETY: the kernel reads only the slice.
+    let written = unsafe { libc::pwrite(fd, guard.as_ptr().cast(), slice.len(), offset as i64) };
+    match os_result(written)? as usize == slice.len() {
+        true => Ok(()),
+        false => Err(io::ErrorKind::WriteZero.into()),
     }
 }
 

@@ -1,7 +1,7 @@
 //! The snapshot file: a header, the memory in use, and an index. docs/snapshots.md has the layout.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Seek, SeekFrom, Write};
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
@@ -10,12 +10,13 @@ use serde::{Deserialize, Serialize};
 
 use super::batch::{self, MAX_BATCH, Piece};
 use super::max_state;
+use super::sections::Format;
 use crate::error::{During, Error};
 use crate::memory::PAGE;
 use crate::state::StateError;
 
 const MAGIC: [u8; 8] = *b"RUNXCSNP";
-const VERSION: u32 = 1;
+const VERSION: u32 = Format::V2 as u32;
 const MAX_INDEX: u64 = 1 << 30;
 /// Each extent is a mapping of its own, so one spans shorter gaps than these, as holes.
 const MIN_GAP: u64 = 64;
@@ -39,7 +40,11 @@ pub(super) struct Index {
 
 /// Turns the batches of [`Vm::export`](crate::Vm::export) into a snapshot.
 pub struct SnapshotWriter<'a> {
-    file: BufWriter<&'a File>,
+    file: &'a File,
+    /// Where the next page goes.
+    offset: u64,
+    /// That of the batches' state.
+    format: Format,
     index: Index,
     checksum: Hasher,
 }
@@ -48,10 +53,10 @@ impl<'a> SnapshotWriter<'a> {
     /// The file must be empty. Until the last batch it has no header, and so is no snapshot.
     /// `memory` is the VM's, in bytes, and `label` is the caller's to fill.
     pub fn new(file: &'a File, memory: u64, label: Vec<u8>) -> Result<Self, Error> {
-        let mut file = BufWriter::with_capacity(MAX_BATCH, file);
-        file.seek(SeekFrom::Start(PAGE)).during(WRITING)?;
         Ok(Self {
             file,
+            offset: PAGE,
+            format: Format::default(),
             index: Index {
                 label,
                 pages: memory / PAGE,
@@ -65,14 +70,12 @@ impl<'a> SnapshotWriter<'a> {
     pub fn accept(&mut self, batch: &[u8]) -> Result<bool, Error> {
         let limit = max_state(self.index.pages);
         for piece in batch::parse(batch, self.index.pages)? {
-            let next = self.index.extents.last().map_or(0, |extent| extent.end);
             match piece {
                 Piece::Processor(bytes) => self.index.processor = bytes.into(),
-                Piece::Page(page, bytes) if page >= next => {
-                    self.add_page(page, bytes).during(WRITING)?;
-                }
-                Piece::State(part) if self.index.state.len() <= limit => {
+                Piece::Page(page, bytes) => self.add_run(page..page + 1, bytes).map(drop)?,
+                Piece::State(format, part) if self.index.state.len() <= limit => {
                     self.index.state.extend_from_slice(part);
+                    self.format = format;
                 }
                 Piece::End => return self.finish().during(WRITING).map(|()| true),
                 _ => return Err(batch::damaged().into()),
@@ -81,41 +84,58 @@ impl<'a> SnapshotWriter<'a> {
         Ok(false)
     }
 
-    fn add_page(&mut self, page: u64, bytes: &[u8]) -> io::Result<()> {
-        let spanned = MIN_GAP.max(self.index.pages / MAX_EXTENTS);
+    /// Takes what [`Export::write_pages`](crate::Export::write_pages) has returned and written.
+    pub fn accept_pages(&mut self, runs: &[Range<u64>], mut bytes: &[u8]) -> Result<(), Error> {
+        for run in runs {
+            bytes = self.add_run(run.clone(), bytes)?;
+        }
+        Ok(())
+    }
+
+    /// Returns the bytes that follow the run's.
+    fn add_run<'b>(&mut self, run: Range<u64>, bytes: &'b [u8]) -> Result<&'b [u8], Error> {
+        let next = self.index.extents.last().map_or(0, |extent| extent.end);
+        let is_sound = next <= run.start && !run.is_empty() && run.end <= self.index.pages;
+        let len = is_sound.then(|| ((run.end - run.start) * PAGE) as usize);
+        let (bytes, rest) = len
+            .and_then(|len| bytes.split_at_checked(len))
+            .ok_or_else(batch::damaged)?;
+        let (gap, spanned) = (
+            run.start - next,
+            MIN_GAP.max(self.index.pages / MAX_EXTENTS),
+        );
         match self.index.extents.last_mut() {
-            Some(extent) if page - extent.end < spanned => {
-                let gap = page - extent.end;
-                if gap > 0 {
-                    self.file.seek(SeekFrom::Current((gap * PAGE) as i64))?;
-                    (0..gap).for_each(|_| self.checksum.update(&[0; PAGE as usize]));
-                }
-                extent.end = page + 1;
+            Some(extent) if gap < spanned => {
+                (0..gap).for_each(|_| self.checksum.update(&[0; PAGE as usize]));
+                self.offset += gap * PAGE;
+                extent.end = run.end;
             }
-            _ => self.index.extents.push(page..page + 1),
+            _ => self.index.extents.push(run),
         }
         self.checksum.update(bytes);
-        self.file.write_all(bytes)
+        self.file.write_all_at(bytes, self.offset).during(WRITING)?;
+        self.offset += bytes.len() as u64;
+        Ok(rest)
     }
 
     fn finish(&mut self) -> io::Result<()> {
         self.index.memory_checksum = self.checksum.clone().finalize();
         let index = postcard::to_stdvec(&self.index).map_err(io::Error::other)?;
-        let place = [self.file.stream_position()?, index.len() as u64].map(u64::to_le_bytes);
-        self.file.write_all(&index)?;
-        self.file.flush()?;
+        let place = [self.offset, index.len() as u64].map(u64::to_le_bytes);
+        self.file.write_all_at(&index, self.offset)?;
         let header = [
             &MAGIC[..],
-            &VERSION.to_le_bytes(),
-            &index_checksum(place.as_flattened(), &index).to_le_bytes(),
+            &(self.format as u32).to_le_bytes(),
+            &index_checksum(self.format as u32, place.as_flattened(), &index).to_le_bytes(),
             place.as_flattened(),
         ];
-        self.file.get_ref().write_all_at(&header.concat(), 0)
+        self.file.write_all_at(&header.concat(), 0)
     }
 }
 
-fn index_checksum(place: &[u8], index: &[u8]) -> u32 {
-    let mut checksum = Hasher::new();
+/// It starts from a value of each version's own, so that a damaged version shows too.
+fn index_checksum(version: u32, place: &[u8], index: &[u8]) -> u32 {
+    let mut checksum = Hasher::new_with_initial(version - 1);
     checksum.update(place);
     checksum.update(index);
     checksum.finalize()
@@ -125,6 +145,7 @@ fn index_checksum(place: &[u8], index: &[u8]) -> u32 {
 pub struct Snapshot {
     pub(super) file: File,
     pub(super) index: Index,
+    pub(super) format: Format,
     /// The file is the guest's memory, page for page.
     pub(super) is_resident: bool,
 }
@@ -132,6 +153,16 @@ pub struct Snapshot {
 impl Snapshot {
     /// Reads all of the file, to check it.
     pub fn open(file: File) -> Result<Self, Error> {
+        let snapshot = Self::reopen(file)?;
+        let end = snapshot.index.end_of_memory().unwrap_or_default();
+        if memory_checksum(&snapshot.file, end).during(READING)? != snapshot.index.memory_checksum {
+            return Err(StateError::Corrupt("memory").into());
+        }
+        Ok(snapshot)
+    }
+
+    /// For a file that another process has [opened](Self::open). The memory is not checked again.
+    pub fn reopen(file: File) -> Result<Self, Error> {
         let len = file.metadata().during(READING)?.len();
         let mut header = [0; 32];
         let start = &mut header[..len.min(32) as usize];
@@ -154,22 +185,24 @@ impl Snapshot {
             return Err(StateError::CutShort { len, needed }.into());
         }
         let corrupt = |part| Error::from(StateError::Corrupt(part));
-        if version != VERSION || len > needed || size > MAX_INDEX {
+        if version == 0 || len > needed || size > MAX_INDEX {
             return Err(corrupt("header"));
         }
         let mut index = vec![0; size as usize];
         file.read_exact_at(&mut index, offset).during(READING)?;
-        let index = (index_checksum(&header[16..], &index) == checksum)
+        let index = (index_checksum(version, &header[16..], &index) == checksum)
             .then(|| postcard::from_bytes::<Index>(&index).ok())
             .flatten()
             .filter(|index| index.end_of_memory() == Some(offset))
             .ok_or_else(|| corrupt("index"))?;
-        if memory_checksum(&file, offset).during(READING)? != index.memory_checksum {
-            return Err(corrupt("memory"));
-        }
         Ok(Self {
             file,
             index,
+            format: if version == VERSION {
+                Format::V2
+            } else {
+                Format::V1
+            },
             is_resident: false,
         })
     }

@@ -1,23 +1,23 @@
 //! Fills a blank VM, from batches or from a snapshot. The calling thread must not be confined yet.
 
-use std::io;
-use std::os::fd::AsRawFd;
-
+use rustix::mm::{MapFlags, ProtFlags, mmap};
 use vm_memory::{Bytes, GuestMemory};
 
 use super::batch::{self, Piece};
+use super::sections::Format;
 use super::{Snapshot, machine, max_state};
 use crate::error::{During, Error};
 use crate::memory::{self, PAGE, Paging};
 use crate::pages;
 use crate::state::StateError;
-use crate::thread::lock;
+use crate::sync::lock;
 use crate::vm::Vm;
 
 pub struct Import {
     vm: Vm,
     has_processor: bool,
     state: Vec<u8>,
+    format: Format,
 }
 
 impl Vm {
@@ -28,6 +28,7 @@ impl Vm {
             vm: self.clone(),
             has_processor: false,
             state: Vec::new(),
+            format: Format::default(),
         }
     }
 
@@ -46,18 +47,16 @@ impl Vm {
                 let slice = slice.map_err(|_| StateError::Damaged("the memory"))?;
                 // SAFETY: replaces a part of the guest's memory, to which no reference exists.
                 let mapped = unsafe {
-                    libc::mmap(
+                    mmap(
                         slice.ptr_guard_mut().as_ptr().cast(),
                         slice.len(),
-                        libc::PROT_READ | libc::PROT_WRITE,
-                        libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE,
-                        snapshot.file.as_raw_fd(),
-                        offset as i64,
+                        ProtFlags::READ | ProtFlags::WRITE,
+                        MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE,
+                        &snapshot.file,
+                        offset,
                     )
                 };
-                if mapped == libc::MAP_FAILED {
-                    return Err(io::Error::last_os_error()).during("map the snapshot");
-                }
+                mapped.during("map the snapshot")?;
                 offset += len;
             }
             lock(&self.0.mapped).push(extent);
@@ -68,7 +67,7 @@ impl Vm {
             ..self.0.paging
         };
         paging.apply(memory)?;
-        machine::restore(self, &snapshot.index.state)?;
+        machine::restore(self, &snapshot.index.state, snapshot.format)?;
         self.take_locks()
     }
 }
@@ -91,11 +90,12 @@ impl Import {
                     let slice = memory.get_slice(pages::address_of(page), PAGE as usize);
                     memory::discard(&slice.map_err(|_| batch::damaged())?);
                 }
-                (Piece::State(part), true) if self.state.len() <= max_state(pages) => {
+                (Piece::State(format, part), true) if self.state.len() <= max_state(pages) => {
                     self.state.extend_from_slice(part);
+                    self.format = format;
                 }
                 (Piece::End, true) => {
-                    return machine::restore(&self.vm, &self.state).map(|()| true);
+                    return machine::restore(&self.vm, &self.state, self.format).map(|()| true);
                 }
                 _ => return Err(batch::damaged().into()),
             }

@@ -1,13 +1,14 @@
-//! All of a paused VM but its memory, as a list of sections.
+//! All of a paused VM but its memory, as named sections.
 
 use kvm_bindings::{
     KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, kvm_clock_data, kvm_irqchip,
 };
 use serde::{Deserialize, Serialize};
 
+use super::sections::{DAMAGED, Format, Sections, decode, encode, vcpu_name};
 use crate::error::{During, Error};
-use crate::state::{Saved, State, StateError};
-use crate::thread::lock;
+use crate::state::{Saved, State};
+use crate::sync::lock;
 use crate::vm::Vm;
 
 /// What KVM keeps for the whole VM.
@@ -24,11 +25,14 @@ impl State for Board {
 }
 
 pub fn describe_processor(vm: &Vm) -> Result<Vec<u8>, Error> {
-    Ok(encode(&lock(&vm.0.identities))?)
+    Ok(encode(&*lock(&vm.0.identities))?)
 }
 
 pub fn assume_processor(vm: &Vm, bytes: &[u8]) -> Result<(), Error> {
-    let identities = decode(bytes, vm.0.vcpus.len())?;
+    let identities: Vec<Saved> = decode(bytes)?;
+    if identities.len() != vm.0.vcpus.len() {
+        return Err(DAMAGED.into());
+    }
     for (vcpu, identity) in vm.0.vcpus.iter().zip(&identities) {
         lock(vcpu).assume(identity.open()?, &vm.0.supported, vm.0.vcpus.len() as u8)?;
     }
@@ -37,12 +41,11 @@ pub fn assume_processor(vm: &Vm, bytes: &[u8]) -> Result<(), Error> {
 }
 
 /// The board, the console, each vCPU, and each virtio device.
-pub fn save(vm: &Vm) -> Result<Vec<u8>, Error> {
-    let vcpus =
-        vm.0.vcpus
-            .iter()
-            .map(|cpu| Ok(Saved::of(&lock(cpu).save()?)?));
-    let vcpus = vcpus.collect::<Result<Vec<_>, Error>>()?;
+pub fn save(vm: &Vm) -> Result<Sections, Error> {
+    let mut sections = Sections::default();
+    for (index, vcpu) in vm.0.vcpus.iter().enumerate() {
+        sections.add(vcpu_name(index), Saved::of(&lock(vcpu).save()?)?, true);
+    }
     let chips = [
         KVM_IRQCHIP_PIC_MASTER,
         KVM_IRQCHIP_PIC_SLAVE,
@@ -59,21 +62,28 @@ pub fn save(vm: &Vm) -> Result<Vec<u8>, Error> {
         let read = vm.0.kvm.get_irqchip(chip);
         read.during("read an interrupt controller")?;
     }
-    let mut sections = vec![Saved::of(&board)?, lock(&vm.0.bus.console).save()?];
-    sections.extend(vcpus);
-    for device in &vm.0.bus.virtio {
-        sections.push(device.save()?);
+    sections.add("board", Saved::of(&board)?, true);
+    sections.add("console", lock(&vm.0.bus.console).save()?, true);
+    for (name, device) in vm.devices() {
+        // A guest cannot miss a device that it has never driven.
+        sections.add(name, device.save()?, device.has_driver());
     }
-    Ok(encode(&sections)?)
+    Ok(sections)
 }
 
-pub fn restore(vm: &Vm, bytes: &[u8]) -> Result<(), Error> {
-    let sections = decode(bytes, 2 + vm.0.vcpus.len() + vm.0.bus.virtio.len())?;
-    let (board, console): (Board, _) = (sections[0].open()?, &sections[1]);
-    let (vcpus, devices) = sections[2..].split_at(vm.0.vcpus.len());
-    for (vcpu, saved) in vm.0.vcpus.iter().zip(vcpus) {
-        lock(vcpu).restore(&saved.open()?)?;
+/// A device that has no section stays as it is at power-on.
+pub fn restore(vm: &Vm, bytes: &[u8], format: Format) -> Result<(), Error> {
+    let mut sections = Sections::decode(bytes, format, vm.0.vcpus.len())?;
+    let board: Board = sections.take_essential("board")?.open()?;
+    let console = sections.take_essential("console")?;
+    for (index, vcpu) in vm.0.vcpus.iter().enumerate() {
+        lock(vcpu).restore(&sections.take_essential(&vcpu_name(index))?.open()?)?;
     }
+    let devices = vm
+        .devices()
+        .filter_map(|(name, device)| Some((device, sections.take(name)?)));
+    let devices: Vec<_> = devices.collect();
+    sections.skip_rest()?;
     for chip in &board.interrupt_controllers {
         let set = vm.0.kvm.set_irqchip(chip);
         set.during("restore an interrupt controller")?;
@@ -84,20 +94,9 @@ pub fn restore(vm: &Vm, bytes: &[u8]) -> Result<(), Error> {
     };
     vm.0.kvm.set_clock(&clock).during("set the guest's clock")?;
     // Last, as they raise interrupts.
-    lock(&vm.0.bus.console).restore(console)?;
-    for (device, saved) in vm.0.bus.virtio.iter().zip(devices) {
-        device.restore(saved)?;
+    lock(&vm.0.bus.console).restore(&console)?;
+    for (device, saved) in devices {
+        device.restore(&saved)?;
     }
     Ok(())
-}
-
-fn encode(sections: &[Saved]) -> Result<Vec<u8>, StateError> {
-    postcard::to_stdvec(sections).map_err(|_| StateError::Damaged("the VM"))
-}
-
-pub(super) fn decode(bytes: &[u8], count: usize) -> Result<Vec<Saved>, StateError> {
-    match postcard::take_from_bytes::<Vec<Saved>>(bytes) {
-        Ok((sections, [])) if sections.len() == count => Ok(sections),
-        _ => Err(StateError::Damaged("the VM")),
-    }
 }

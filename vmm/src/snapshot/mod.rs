@@ -11,6 +11,7 @@ mod import;
 mod machine;
 mod populated;
 mod resident;
+mod sections;
 #[cfg(test)]
 mod state_tests;
 #[cfg(test)]

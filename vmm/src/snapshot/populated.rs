@@ -36,7 +36,7 @@ fn only_touched_pages_are_found() {
     use vm_memory::Bytes;
 
     let memory = crate::memory::allocate(64 << 20).unwrap();
-    crate::memory::advise(&memory, libc::MADV_NOHUGEPAGE).unwrap();
+    crate::memory::advise(&memory, rustix::mm::Advice::LinuxNoHugepage).unwrap();
     memory.write_obj(1u8, pages::address_of(9000)).unwrap();
     let mut set = PageSet::new(16384);
     add_to(

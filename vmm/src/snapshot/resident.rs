@@ -2,13 +2,15 @@
 //! then takes one fault for each huge page.
 
 use std::fs::File;
-use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::FileExt;
+use std::{io, ptr};
+
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
 use super::Snapshot;
-use crate::error::{During, Error, os_result};
+use crate::error::{During, Error};
 use crate::memory::{HUGE_PAGE, PAGE};
 
 const PAGES_IN_HUGE: u64 = HUGE_PAGE / PAGE;
@@ -26,11 +28,8 @@ impl Snapshot {
 
     /// Also returns the huge pages that are at least half used.
     fn spread_out(&self) -> io::Result<(File, Vec<u64>)> {
-        let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
-        // SAFETY: the name is a C string, and the result a new descriptor.
-        let file = unsafe {
-            File::from_raw_fd(os_result(libc::memfd_create(c"template".as_ptr(), flags))?)
-        };
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = File::from(memfd_create("template", flags)?);
         file.set_len(self.index.pages * PAGE)?;
         let mut used = vec![0; (self.index.pages / PAGES_IN_HUGE) as usize];
         let mut bytes = [0; PAGE as usize];
@@ -51,9 +50,10 @@ impl Snapshot {
         dense
             .iter()
             .for_each(|number| collapse(&file, number * HUGE_PAGE));
-        let all = libc::F_SEAL_WRITE | libc::F_SEAL_GROW | libc::F_SEAL_SHRINK | libc::F_SEAL_SEAL;
-        // SAFETY: takes no pointer.
-        os_result(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_ADD_SEALS, all) })?;
+        fcntl_add_seals(
+            &file,
+            SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL,
+        )?;
         Ok((file, dense))
     }
 }
@@ -61,36 +61,22 @@ impl Snapshot {
 /// A host before Linux 6.1, or one that is short of huge pages, keeps the small ones.
 fn collapse(file: &File, offset: u64) {
     const SIZE: usize = HUGE_PAGE as usize;
-    let (private, shared) = (
-        libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
-        libc::MAP_SHARED | libc::MAP_FIXED,
-    );
+    let fixed = MapFlags::SHARED | MapFlags::FIXED;
     // SAFETY: maps over an aligned part of a new reservation, and removes both.
     unsafe {
-        let room = libc::mmap(
-            std::ptr::null_mut(),
+        let room = mmap_anonymous(
+            ptr::null_mut(),
             2 * SIZE,
-            libc::PROT_NONE,
-            private,
-            -1,
-            0,
+            ProtFlags::empty(),
+            MapFlags::PRIVATE,
         );
-        if room == libc::MAP_FAILED {
-            return;
-        }
+        let Ok(room) = room else { return };
         let start = room.map_addr(|address| address.next_multiple_of(SIZE));
-        if libc::mmap(
-            start,
-            SIZE,
-            libc::PROT_READ,
-            shared,
-            file.as_raw_fd(),
-            offset as i64,
-        ) == start
-        {
+        if mmap(start, SIZE, ProtFlags::READ, fixed, file, offset).is_ok() {
             libc::madvise(start, SIZE, libc::MADV_COLLAPSE);
         }
-        libc::munmap(room, 2 * SIZE);
+        // It fails only for a range that is not aligned.
+        let _ = munmap(room, 2 * SIZE);
     }
 }
 

@@ -11,7 +11,7 @@ use crate::cpu::{Identity, VcpuState};
 use crate::exit::Ending;
 use crate::memory::{self, PAGE};
 use crate::state::{Saved, State};
-use crate::thread::event;
+use crate::sync::event;
 use crate::virtio::{Balloon, Fs, Net, Rng, Vsock, Worker};
 
 const PAGES: u64 = 18944;

@@ -2,21 +2,31 @@ use std::fs::File;
 use std::io::{Read, Seek, Write};
 use std::os::unix::fs::FileExt;
 
+use runxc_fuzz as fuzz;
+
 use super::batch::Piece;
+use super::sections::Format;
 use super::{Snapshot, SnapshotWriter};
 use crate::error::Error;
-use runxc_fuzz as fuzz;
 
 const PAGES: u64 = 1024;
 const CONTENT: [(u64, u8); 3] = [(1, 0x11), (3, 0x33), (900, 0x99)];
 
 fn batch() -> Vec<u8> {
+    batch_in(Format::V1)
+}
+
+fn batch_in(format: Format) -> Vec<u8> {
     let mut batch = Vec::new();
     Piece::Processor(b"processor").append_to(&mut batch);
     for (page, byte) in CONTENT {
         Piece::Page(page, &[byte; 4096]).append_to(&mut batch);
     }
-    for piece in [Piece::State(b"sta"), Piece::State(b"te"), Piece::End] {
+    for piece in [
+        Piece::State(format, b"sta"),
+        Piece::State(format, b"te"),
+        Piece::End,
+    ] {
         piece.append_to(&mut batch);
     }
     batch
@@ -70,6 +80,46 @@ fn version_1_is_written_and_read_as_the_fixture_has_it() {
 }
 
 #[test]
+fn version_2_has_the_same_layout() {
+    let written = write(&batch_in(Format::V2)).unwrap();
+    assert_eq!(written[8..16], [2, 0, 0, 0, 0, 0, 0, 0]);
+    assert!(written[16..] == golden()[16..]);
+    assert_eq!(open(&written).unwrap().format, Format::V2);
+    assert_eq!(open(&golden()).unwrap().format, Format::V1);
+}
+
+#[test]
+fn runs_of_pages_give_the_same_file_as_batches_and_are_bounded() {
+    let pages = CONTENT.map(|(_, byte)| [byte; 4096]);
+    let write = |runs: &[std::ops::Range<u64>]| {
+        let (mut file, mut bytes, mut rest) =
+            (tempfile::tempfile().unwrap(), Vec::new(), Vec::new());
+        for piece in [
+            Piece::Processor(b"processor"),
+            Piece::State(Format::V1, b"state"),
+            Piece::End,
+        ] {
+            piece.append_to(&mut rest);
+        }
+        let mut writer = SnapshotWriter::new(&file, PAGES * 4096, b"label".into()).unwrap();
+        writer.accept_pages(runs, pages.as_flattened()).ok()?;
+        writer.accept(&rest).unwrap();
+        file.read_to_end(&mut bytes).ok().map(|_| bytes)
+    };
+    assert!(write(&CONTENT.map(|(page, _)| page..page + 1)) == Some(golden()));
+    for bad in [
+        [3..4, 1..2],
+        [1..2, 1..2],
+        [0..2, 5..7],
+        [1..2, 9..9],
+        [0..1, PAGES..PAGES + 1],
+        [0..1, 1..u64::MAX],
+    ] {
+        assert!(write(&bad).is_none(), "{bad:?}");
+    }
+}
+
+#[test]
 fn each_kind_of_bad_file_is_refused_with_its_cause() {
     let good = golden();
     let refusal = |bytes: &[u8]| open(bytes).err().unwrap().to_string();
@@ -82,7 +132,7 @@ fn each_kind_of_bad_file_is_refused_with_its_cause() {
         assert!(refusal(&good[..len]).contains("cut short"), "{len}");
     }
     assert!(refusal(b"#!/bin/sh").contains("not a snapshot"));
-    assert!(flipped(8).contains("version 3, and this runxc reads up to 1"));
+    assert!(flipped(8).contains("version 3, and this runxc reads up to 2"));
     assert!(flipped(12).contains("index is corrupt"));
     assert!(flipped(3 * 4096 - 1).contains("memory is corrupt"));
     assert!(flipped(good.len() - 1).contains("index is corrupt"));

@@ -2,6 +2,7 @@
 //! that the guest has freed. The balloon itself is never inflated.
 
 use serde::{Deserialize, Serialize};
+use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 
 use super::{Device, Fault, Model, Queues};
 use crate::memory::discard;
@@ -25,7 +26,7 @@ impl Device for Balloon {
     fn model(&self) -> &'static Model {
         &Model {
             name: BalloonState::KIND,
-            id: 5,
+            id: VIRTIO_ID_BALLOON,
             features: FREE_PAGE_REPORTING,
             queues: 3,
             // Linux reports 32 blocks at a time.

@@ -7,6 +7,11 @@ use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
 use serde::{Deserialize, Serialize};
+use virtio_bindings::virtio_config::{
+    VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_F_VERSION_1,
+};
+use virtio_bindings::virtio_mmio::*;
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{Queue, QueueState, QueueT};
 use vmm_sys_util::epoll::EventSet;
 use vmm_sys_util::eventfd::EventFd;
@@ -17,34 +22,37 @@ use crate::exit::ExitReason;
 use crate::memory::{self, Memory};
 use crate::pages::PageSet;
 use crate::state::{Saved, State, StateError};
-use crate::thread::{event, lock, ring};
+use crate::sync::{event, lock, ring};
 
-pub const MAGIC: u64 = 0x00;
-pub const VERSION: u64 = 0x04;
-pub const DEVICE_ID: u64 = 0x08;
-pub const DEVICE_FEATURES: u64 = 0x10;
-pub const DEVICE_FEATURES_SELECT: u64 = 0x14;
-pub const DRIVER_FEATURES: u64 = 0x20;
-pub const DRIVER_FEATURES_SELECT: u64 = 0x24;
-pub const QUEUE_SELECT: u64 = 0x30;
-pub const QUEUE_SIZE_MAX: u64 = 0x34;
-pub const QUEUE_SIZE_CHOSEN: u64 = 0x38;
-pub const QUEUE_READY: u64 = 0x44;
-pub const QUEUE_NOTIFY: u64 = 0x50;
-pub const INTERRUPT_STATUS: u64 = 0x60;
-pub const INTERRUPT_ACK: u64 = 0x64;
-pub const STATUS: u64 = 0x70;
+pub const MAGIC: u64 = VIRTIO_MMIO_MAGIC_VALUE as u64;
+pub const VERSION: u64 = VIRTIO_MMIO_VERSION as u64;
+pub const DEVICE_ID: u64 = VIRTIO_MMIO_DEVICE_ID as u64;
+pub const DEVICE_FEATURES: u64 = VIRTIO_MMIO_DEVICE_FEATURES as u64;
+pub const DEVICE_FEATURES_SELECT: u64 = VIRTIO_MMIO_DEVICE_FEATURES_SEL as u64;
+pub const DRIVER_FEATURES: u64 = VIRTIO_MMIO_DRIVER_FEATURES as u64;
+pub const DRIVER_FEATURES_SELECT: u64 = VIRTIO_MMIO_DRIVER_FEATURES_SEL as u64;
+pub const QUEUE_SELECT: u64 = VIRTIO_MMIO_QUEUE_SEL as u64;
+pub const QUEUE_SIZE_MAX: u64 = VIRTIO_MMIO_QUEUE_NUM_MAX as u64;
+pub const QUEUE_SIZE_CHOSEN: u64 = VIRTIO_MMIO_QUEUE_NUM as u64;
+pub const QUEUE_READY: u64 = VIRTIO_MMIO_QUEUE_READY as u64;
+pub const QUEUE_NOTIFY: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
+pub const INTERRUPT_STATUS: u64 = VIRTIO_MMIO_INTERRUPT_STATUS as u64;
+pub const INTERRUPT_ACK: u64 = VIRTIO_MMIO_INTERRUPT_ACK as u64;
+pub const STATUS: u64 = VIRTIO_MMIO_STATUS as u64;
 /// The descriptor table and the two rings, 16 bytes apart, each in two halves.
-pub const QUEUE_ADDRESSES: u64 = 0x80;
-pub const SHARED_MEMORY_LENGTH: [u64; 2] = [0xb0, 0xb4];
-pub const CONFIG: u64 = 0x100;
+pub const QUEUE_ADDRESSES: u64 = VIRTIO_MMIO_QUEUE_DESC_LOW as u64;
+pub const SHARED_MEMORY_LENGTH: [u64; 2] = [
+    VIRTIO_MMIO_SHM_LEN_LOW as u64,
+    VIRTIO_MMIO_SHM_LEN_HIGH as u64,
+];
+pub const CONFIG: u64 = VIRTIO_MMIO_CONFIG as u64;
 
-pub const DRIVER_OK: u32 = 4;
-pub const FEATURES_OK: u32 = 8;
-const USED_BUFFER: u32 = 1;
+pub const DRIVER_OK: u32 = VIRTIO_CONFIG_S_DRIVER_OK;
+pub const FEATURES_OK: u32 = VIRTIO_CONFIG_S_FEATURES_OK;
+const USED_BUFFER: u32 = VIRTIO_MMIO_INT_VRING;
 
-pub const EVENT_INDEX: u64 = 1 << 29;
-pub const VERSION_1: u64 = 1 << 32;
+pub const EVENT_INDEX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
+pub const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
 
 /// How long a pause waits for the disk.
 const DRAIN_LIMIT: Duration = Duration::from_secs(60);
@@ -297,6 +305,10 @@ impl Transport {
         if let Some(written) = &mut lock(&self.inner).written {
             all.absorb(written);
         }
+    }
+
+    pub fn has_driver(&self) -> bool {
+        lock(&self.inner).registers.status != 0
     }
 
     /// The vCPUs must be stopped.

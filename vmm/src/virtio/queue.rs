@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU16, Ordering, fence};
 
+use virtio_bindings::virtio_ring::{VIRTIO_RING_F_INDIRECT_DESC, VRING_AVAIL_F_NO_INTERRUPT};
 use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
 use vm_memory::{VolatileMemory, VolatileSlice};
 
@@ -12,9 +13,9 @@ use crate::pages::PageSet;
 
 pub const QUEUE_SIZE: u16 = 512;
 /// A feature. Chains may use such descriptors whether or not it is offered.
-pub const INDIRECT_DESCRIPTORS: u64 = 1 << 28;
+pub const INDIRECT_DESCRIPTORS: u64 = 1 << VIRTIO_RING_F_INDIRECT_DESC;
 
-const AVAIL_NO_INTERRUPT: u16 = 1;
+const AVAIL_NO_INTERRUPT: u16 = VRING_AVAIL_F_NO_INTERRUPT as u16;
 // Offsets in either ring.
 const FLAGS: usize = 0;
 const INDEX: usize = 2;

@@ -1,6 +1,8 @@
 //! virtio-rng: entropy from the host's kernel.
 
+use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
+use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
 use super::{Device, Fault, Model, Queues};
 use crate::state::{Saved, State, StateError};
@@ -22,7 +24,7 @@ impl Device for Rng {
     fn model(&self) -> &'static Model {
         &Model {
             name: RngState::KIND,
-            id: 4,
+            id: VIRTIO_ID_RNG,
             features: 0,
             queues: 1,
             queue_size: 16,
@@ -33,10 +35,8 @@ impl Device for Rng {
         while let Some(mut chain) = queues.pop(0)? {
             let mut bytes = [0; MAX_REPLY];
             let wanted = chain.writable.len().min(MAX_REPLY);
-            // By number, as libc's function may set up state that needs other calls.
-            // SAFETY: `bytes` has room for `wanted`.
-            let got = unsafe { libc::syscall(libc::SYS_getrandom, bytes.as_mut_ptr(), wanted, 0) };
-            let written = chain.writable.write(&bytes[..got.max(0) as usize]);
+            let got = getrandom(&mut bytes[..wanted], GetRandomFlags::empty());
+            let written = chain.writable.write(&bytes[..got.unwrap_or(0)]);
             queues.push(0, chain.head, written)?;
         }
         Ok(())

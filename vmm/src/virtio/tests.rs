@@ -1,5 +1,6 @@
 //! The transport and the queues, through the two simplest devices.
 
+use runxc_fuzz as fuzz;
 use virtio_queue::desc::split::Descriptor;
 use vm_memory::{Bytes, GuestAddress};
 
@@ -9,7 +10,6 @@ use super::queue::QUEUE_SIZE;
 use super::{Balloon, Fault, Net, Rng, StateError, Vsock};
 use crate::exit::ExitReason;
 use crate::seccomp::Kind;
-use runxc_fuzz as fuzz;
 
 fn entropy() -> Driver {
     let mut driver = Driver::new(Kind::Devices, |_, _| Ok(Rng));

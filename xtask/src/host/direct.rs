@@ -12,7 +12,7 @@ use crate::{files, paths};
 
 /// Returns the `NAME=VALUE` pairs that point podman at this checkout's storage.
 pub fn prepare() -> Result<Vec<OsString>> {
-    // Podman limits the length of its run folder, so neither can lie in the checkout.
+    // Podman limits the length of its run directory, so neither can lie in the checkout.
     let id = &files::cache_key([paths::checkout().as_os_str().as_bytes()])[..8];
     let (data, run) = (
         format!("/var/lib/runxc-xtask/{id}"),

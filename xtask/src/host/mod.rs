@@ -42,7 +42,7 @@ pub struct Entry {
     /// The xtask whose end also ends this one
     #[arg(long)]
     parent: i32,
-    /// The testbed's kernel folder; without it the command runs on this machine
+    /// The testbed's kernel directory; without it the command runs on this machine
     #[arg(long)]
     testbed: Option<PathBuf>,
     #[arg(long)]

@@ -17,6 +17,7 @@ pub fn run(tally: &mut Tally) -> Result<()> {
     packages::require(&[NEEDS, build::NEEDS].concat())?;
     tally.check("rustfmt", rustfmt());
     tally.check("clippy", clippy());
+    tally.check("layers", super::layers::check());
     tally.check("shellcheck", shellcheck());
     tally.check("C analyzer", analyze_c());
     tally.check("checkpatch", kernel::checkpatch());

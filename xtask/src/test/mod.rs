@@ -2,6 +2,7 @@
 
 mod end_to_end;
 mod fuzz;
+mod layers;
 mod lint;
 mod repeats;
 mod tally;
@@ -13,10 +14,10 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use tally::Tally;
 
 use crate::command::{Run, cargo, exit_code, script};
 use crate::{build, packages, paths};
-use tally::Tally;
 
 #[derive(Clone, clap::Args)]
 pub struct Options {

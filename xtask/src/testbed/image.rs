@@ -21,7 +21,7 @@ const NEEDS: &[Need] = &[
 
 const UNPACK: &str = include_str!("unpack-kernel.sh");
 
-/// Installs and unpacks what the testbed needs, and returns its kernel's folder.
+/// Installs and unpacks what the testbed needs, and returns its kernel's directory.
 pub fn prepare() -> Result<PathBuf> {
     packages::require(NEEDS)?;
     if qemu::virtiofsd().is_none() {

@@ -15,13 +15,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::Result;
-
 pub use image::prepare;
 
 const LOG_TAIL_LINES: usize = 40;
 
 pub struct Machine {
-    /// The folder that `prepare` returned.
+    /// The directory that `prepare` returned.
     pub kernel: PathBuf,
     /// xtask's cache, which stays visible wherever it lies.
     pub cache: PathBuf,

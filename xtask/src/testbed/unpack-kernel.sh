@@ -1,5 +1,5 @@
 #!/bin/bash
-# Turns the kernel package in the current folder into `vmlinux` and `modules/RELEASE`.
+# Turns the kernel package in the current directory into `vmlinux` and `modules/RELEASE`.
 # The emulator is slow to decompress, so everything is decompressed here.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Unpacks the QEMU of Debian 12's backports into the current folder.
+# Unpacks the QEMU of Debian 12's backports into the current directory.
 # apt gets lists of its own here, so this machine's sources and packages stay as they are.
 set -euo pipefail
 

@@ -11,7 +11,7 @@ use crate::global::Global;
 
 #[derive(Args)]
 struct Common {
-    /// Folder of the snapshot
+    /// Directory of the snapshot
     #[arg(long, value_name = "DIR", default_value = "checkpoint")]
     image_path: PathBuf,
     // A VM is saved whole, so these have nothing to choose.

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use runxc_lifecycle::{Container, Foreground, Launch, Options};
+use runxc_lifecycle::{ContainerBuilder, Foreground, Launch, Options, Runtime};
 
 use crate::global::Global;
+use crate::logging;
 
 /// The options that `create`, `run` and `exec` share.
 #[derive(Args)]
@@ -16,7 +17,7 @@ pub struct Connection {
     /// Unix socket that receives the master of the process's terminal
     #[arg(long, value_name = "PATH")]
     pub console_socket: Option<PathBuf>,
-    /// File that receives the process ID of the stand-in
+    /// File that receives the process ID of the proxy
     #[arg(long, value_name = "FILE")]
     pid_file: Option<PathBuf>,
     /// Pass this many descriptors after stderr to the process
@@ -37,7 +38,7 @@ impl Connection {
 
 #[derive(Args)]
 pub struct Create {
-    /// Folder that holds config.json
+    /// Directory that holds config.json
     #[arg(short, long, value_name = "DIR", default_value = ".")]
     pub bundle: PathBuf,
     #[command(flatten)]
@@ -67,12 +68,12 @@ pub struct Run {
 }
 
 impl Create {
-    pub fn create(&self, global: &Global, detached: bool) -> Result<Container> {
-        let options = self.options(global, detached)?;
-        Ok(global.runtime().create(&self.id, &self.bundle, options)?)
-    }
-
-    pub fn options(&self, global: &Global, detached: bool) -> Result<Options> {
+    pub fn builder<'a>(
+        &'a self,
+        runtime: &'a Runtime,
+        global: &Global,
+        detached: bool,
+    ) -> Result<ContainerBuilder<'a>> {
         ensure!(
             !self.no_pivot,
             "--no-pivot is not supported: it would leave the host's files in the VM's jail"
@@ -86,26 +87,30 @@ impl Create {
         let stderr = global
             .debug
             .then(|| std::io::stderr().as_fd().try_clone_to_owned());
-        Ok(Options {
+        let options = Options {
             launch: self.connection.launch(detached),
             cgroups: global.cgroup_manager(),
             kernel_log: stderr.transpose()?.map(File::from),
             ..Options::default()
-        })
+        };
+        Ok(runtime
+            .builder(&self.id, &self.bundle)
+            .options(options)
+            .io(logging::proxy_io()?))
     }
 }
 
 impl Run {
-    /// With `snapshot`, the container starts from that folder.
+    /// With `snapshot`, the container starts from that directory.
     pub fn run(self, global: &Global, snapshot: Option<&Path>) -> Result<u8> {
         let foreground = (!self.detach).then(Foreground::begin).transpose()?;
         let (runtime, create) = (global.runtime(), &self.create);
-        let options = create.options(global, self.detach)?;
+        let builder = create.builder(&runtime, global, self.detach)?;
         let mut container = match snapshot {
-            Some(folder) => runtime.restore(&create.id, &create.bundle, options, folder)?,
-            None => runtime.create(&create.id, &create.bundle, options)?,
+            Some(dir) => builder.restore(dir)?,
+            None => builder.create()?,
         };
-        let pid = container.stand_in_pid();
+        let pid = container.proxy_pid();
         let mut attend = || {
             let terminal =
                 container.process()?.terminal && create.connection.console_socket.is_none();

@@ -8,6 +8,7 @@ use clap::Args;
 use runxc_lifecycle::{Bytes, Foreground, ProcessSpec, Runtime, Status};
 
 use super::create::Connection;
+use crate::logging;
 
 #[derive(Args)]
 pub struct Exec {
@@ -68,7 +69,11 @@ impl Exec {
         };
         let terminal = process.terminal && self.connection.console_socket.is_none();
         let foreground = (!self.detach).then(Foreground::begin).transpose()?;
-        let pid = container.exec(process, &self.connection.launch(self.detach))?;
+        let pid = container.exec_with(
+            process,
+            &self.connection.launch(self.detach),
+            logging::proxy_io()?,
+        )?;
         Ok(foreground.map_or(Ok(0), |foreground| foreground.wait(pid, terminal))?)
     }
 

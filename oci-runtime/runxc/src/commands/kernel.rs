@@ -6,13 +6,13 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::Subcommand;
 use include_dir::{Dir, include_dir};
-use runxc_kernel::{RECIPE_FOLDERS, Recipe, Source, Workshop, files, tools};
+use runxc_kernel::{KernelBuilder, RECIPE_DIRS, Recipe, Source, files, tools};
 use runxc_lifecycle::{Kernels, Settings};
 use serde_json::{Value, json};
 
 use super::{Format, print, print_table};
 
-/// The content of the [`RECIPE_FOLDERS`], so that no checkout is needed.
+/// The content of the [`RECIPE_DIRS`], so that no checkout is needed.
 static RECIPE: [Dir; 2] = [
     include_dir!("$CARGO_MANIFEST_DIR/../../xlibos-patches"),
     include_dir!("$CARGO_MANIFEST_DIR/../../abom/core"),
@@ -63,34 +63,34 @@ fn build(
 ) -> Result<()> {
     kernels.check_room(name)?;
     let source = Source::find(source.or(path_in("RUNXC_KERNEL_SOURCE")).as_deref())?;
-    let unpacked = tempfile::tempdir().context("cannot make a temporary folder")?;
-    for (folder, content) in RECIPE_FOLDERS.iter().zip(&RECIPE) {
-        let folder = unpacked.path().join(folder);
-        files::create_dir(&folder)?;
+    let unpacked = tempfile::tempdir().context("cannot make a temporary directory")?;
+    for (dir, content) in RECIPE_DIRS.iter().zip(&RECIPE) {
+        let dir = unpacked.path().join(dir);
+        files::create_dir(&dir)?;
         content
-            .extract(&folder)
+            .extract(&dir)
             .context("cannot unpack the patch series")?;
     }
-    let workshop = Workshop {
+    let builder = KernelBuilder {
         cache: cache()?,
         require: tools::check,
     };
-    let built = workshop.build(name, &source, &Recipe(unpacked.path().into()), fragments)?;
-    let folder = kernels.install(name, &built.vmlinux, &built.config)?.folder;
+    let built = builder.build(name, &source, &Recipe(unpacked.path().into()), fragments)?;
+    let dir = kernels.install(name, &built.vmlinux, &built.config)?.folder;
     print(format_args!(
         "The kernel {name:?} is installed in {}.",
-        folder.display()
+        dir.display()
     ))
 }
 
 fn cache() -> Result<PathBuf> {
     let is_root = rustix::process::geteuid().is_root();
-    let folder = path_in("RUNXC_CACHE")
+    let dir = path_in("RUNXC_CACHE")
         .or_else(|| is_root.then(|| "/var/cache/runxc".into()))
         .or_else(|| Some(path_in("XDG_CACHE_HOME")?.join("runxc")))
         .or_else(|| Some(env::home_dir()?.join(".cache/runxc")))
         .context("set HOME or RUNXC_CACHE to say where to build")?;
-    Ok(std::path::absolute(folder)?)
+    Ok(std::path::absolute(dir)?)
 }
 
 fn path_in(variable: &str) -> Option<PathBuf> {

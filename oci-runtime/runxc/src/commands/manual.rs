@@ -15,7 +15,7 @@ pub fn completions(shell: Shell) -> Result<()> {
     print(String::from_utf8_lossy(&script).trim_end())
 }
 
-pub fn man_pages(folder: &Path) -> Result<()> {
-    clap_mangen::generate_to(Cli::command().version(env!("CARGO_PKG_VERSION")), folder)
-        .with_context(|| format!("cannot write to {}", folder.display()))
+pub fn man_pages(dir: &Path) -> Result<()> {
+    clap_mangen::generate_to(Cli::command().version(env!("CARGO_PKG_VERSION")), dir)
+        .with_context(|| format!("cannot write to {}", dir.display()))
 }

@@ -28,7 +28,7 @@ use crate::global::Global;
 pub enum Command {
     /// Say whether this host can run X-Containers
     Check,
-    /// Save a running container to a folder
+    /// Save a running container to a directory
     Checkpoint(checkpoint::Checkpoint),
     /// Print a script that completes runxc's commands in a shell
     Completions { shell: clap_complete::Shell },
@@ -54,9 +54,9 @@ pub enum Command {
     Kill(kill::Kill),
     /// List the containers
     List(list::List),
-    /// Write the man pages to a folder
+    /// Write the man pages to a directory
     #[command(hide = true)]
-    ManPages { folder: PathBuf },
+    ManPages { dir: PathBuf },
     /// Move a running container to another host
     #[command(subcommand)]
     Migrate(migrate::Migrate),
@@ -100,14 +100,14 @@ impl Command {
             Self::Migrate(migrate) => return migrate.run(global),
             Self::Check => check::run()?,
             Self::Completions { shell } => manual::completions(shell)?,
-            Self::Create(create) => drop(create.create(global, true)?),
+            Self::Create(create) => drop(create.builder(&runtime, global, true)?.create()?),
             Self::Delete { force, id } => runtime.delete(&id, force)?,
             Self::Events(events) => events.run(&runtime)?,
             Self::Features => print(format_args!("{:#}", features()))?,
             Self::Kernel(kernel) => kernel.run()?,
             Self::Kill(kill) => kill.run(&runtime)?,
             Self::List(list) => list.run(&runtime)?,
-            Self::ManPages { folder } => manual::man_pages(&folder)?,
+            Self::ManPages { dir } => manual::man_pages(&dir)?,
             Self::Pause { id } => runtime.open(&id)?.pause()?,
             Self::Ps(ps) => ps.run(&runtime)?,
             Self::Resume { id } => runtime.open(&id)?.resume()?,

@@ -6,7 +6,7 @@ use super::{Format, print, print_table};
 
 #[derive(Args)]
 pub struct Ps {
-    /// `table` has the guest's processes. `json` has the host's process ID of the stand-in
+    /// `table` has the guest's processes. `json` has the host's process ID of the proxy
     #[arg(short, long, value_enum, default_value = "table")]
     format: Format,
     id: String,

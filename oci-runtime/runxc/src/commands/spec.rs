@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 #[derive(Args)]
 pub struct Spec {
-    /// Folder to write config.json in
+    /// Directory to write config.json in
     #[arg(short, long, value_name = "DIR", default_value = ".")]
     bundle: PathBuf,
     /// Add a user namespace, so that the calling user can run it

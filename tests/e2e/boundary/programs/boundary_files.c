@@ -1,6 +1,6 @@
 // Speaks FUSE to the host with none of the guest kernel's checks, and prints each outcome.
 // It expects a read-only volume /ro with `file` in it, and a writable /rw with the device `null`
-// and the symbolic link `link`. The argument is a host folder that is not in the container.
+// and the symbolic link `link`. The argument is a host directory that is not in the container.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <linux/fuse.h>
@@ -48,7 +48,7 @@ static uint64_t lookup(uint64_t parent, const char *name)
 	return result();
 }
 
-// The share holds a folder for each container of the VM.
+// The share holds a directory for each container of the VM.
 static uint64_t container_root(void)
 {
 	char name[256] = "";

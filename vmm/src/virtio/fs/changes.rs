@@ -19,8 +19,7 @@ const NOWHERE: u64 = u64::MAX;
 
 thread_local! {
     static HEARD: OnceCell<Arc<Changes>> = const { OnceCell::new() };
-    // SAFETY: gettid has no preconditions.
-    static THREAD: libc::pid_t = unsafe { libc::gettid() };
+    static THREAD: libc::pid_t = rustix::thread::gettid().as_raw_pid();
 }
 
 pub struct Changes {
@@ -51,10 +50,10 @@ impl Changes {
     /// For the thread that carries packets: from now on, a change interrupts it.
     pub fn listen(self: &Arc<Self>) {
         HEARD.with(|heard| drop(heard.set(self.clone())));
-        // SAFETY: the set is initialised, and gettid has no preconditions.
-        self.listener.get_or_init(|| unsafe {
-            libc::pthread_sigmask(libc::SIG_UNBLOCK, &signal(), ptr::null_mut());
-            libc::gettid()
+        self.listener.get_or_init(|| {
+            // SAFETY: the set is initialised.
+            unsafe { libc::pthread_sigmask(libc::SIG_UNBLOCK, &signal(), ptr::null_mut()) };
+            rustix::thread::gettid().as_raw_pid()
         });
     }
 

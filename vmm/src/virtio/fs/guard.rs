@@ -103,8 +103,7 @@ impl Guard {
 fn may_set_groups() -> bool {
     // SAFETY: changes nothing. The kernel checks for the right, then faults on the list.
     let probe = os_result(unsafe { libc::syscall(libc::SYS_setgroups, 1, 0) });
-    // SAFETY: geteuid has no preconditions.
-    let is_root = unsafe { libc::geteuid() } == 0;
+    let is_root = rustix::process::geteuid().is_root();
     is_root && probe.is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
 }
 

@@ -18,7 +18,7 @@ use vmm_sys_util::eventfd::EventFd;
 use super::mounts::FileSystemId;
 use super::service::Service;
 use crate::memory::Memory;
-use crate::thread::{event, lock, ring};
+use crate::sync::{event, lock, ring};
 use crate::virtio::{Fault, QUEUE_SIZE};
 
 /// The leader and its spares. The allowlists let no thread be started later.

@@ -22,6 +22,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::process::{Resource, getrlimit};
+use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 use virtiofsd::filesystem::{Context, FsOptions};
 use virtiofsd::fuse::InHeader;
 use virtiofsd::passthrough::{self, NegotiationMode, PassthroughFs};
@@ -39,7 +41,7 @@ use super::{
     BlockingWork, Device, Fault, INDIRECT_DESCRIPTORS, Model, QUEUE_SIZE, Queues, Watcher,
 };
 use crate::config::Share;
-use crate::error::{During, Error, os_result};
+use crate::error::{During, Error};
 use crate::memory::{self, Memory};
 use crate::state::{Saved, StateError};
 
@@ -63,23 +65,18 @@ pub struct Limits {
 }
 
 impl Limits {
-    fn for_this_process(guest_memory: u64) -> io::Result<Self> {
-        let mut limit = libc::rlimit {
-            rlim_cur: 0,
-            rlim_max: 0,
-        };
-        // SAFETY: writes one rlimit.
-        os_result(unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) })?;
+    fn for_this_process(guest_memory: u64) -> Self {
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         // The rest are for vCPUs, taps and vsock connections.
-        let descriptors = limit.rlim_cur - (limit.rlim_cur / 2).min(1280);
+        let descriptors = limit - (limit / 2).min(1280);
         // A node or an open file costs an honest guest more memory than this.
         let objects = (guest_memory / 768) as usize;
-        Ok(Self {
+        Self {
             nodes: objects,
             handles: objects,
             idle_descriptors: (descriptors as usize / 4).min(objects / 64).min(4096),
             descriptors,
-        })
+        }
     }
 }
 
@@ -99,8 +96,7 @@ impl Fs {
         memory: &Memory,
         watcher: &Watcher,
     ) -> Result<Self, Error> {
-        let limits =
-            Limits::for_this_process(memory::size(memory)).during("read the descriptor limit")?;
+        let limits = Limits::for_this_process(memory::size(memory));
         if let Some(file) = &mountinfo {
             let watched = watcher.watch(file, MOUNTS_CHANGED, EventSet::PRIORITY);
             watched.during("watch the mount table")?;
@@ -191,7 +187,7 @@ impl Device for Fs {
     fn model(&self) -> &'static Model {
         &Model {
             name: "virtio-fs",
-            id: 26,
+            id: VIRTIO_ID_FS,
             features: INDIRECT_DESCRIPTORS,
             queues: QUEUES,
             queue_size: QUEUE_SIZE,

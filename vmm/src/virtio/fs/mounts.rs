@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use rustix::io::{ReadWriteFlags, preadv2};
 
-use crate::thread::lock;
+use crate::sync::lock;
 
 /// Its device number. The default stands for any that cannot be told.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -323,7 +323,7 @@ impl Nodes {
         }
     }
 
-    /// For messages. None if the node or a folder above it has lost its name.
+    /// For messages. None if the node or a directory above it has lost its name.
     pub fn path(&self, mut id: u64) -> Option<String> {
         let mut names = Vec::new();
         while id != ROOT_ID && names.len() < MAX_DEPTH {

@@ -1,7 +1,8 @@
 //! A limit that several threads draw on.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Counts what is left.
 #[derive(Clone)]

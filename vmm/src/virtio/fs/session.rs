@@ -16,7 +16,7 @@ use super::nodes::{Node, Nodes, stale};
 use super::watches::Watches;
 use super::{Changes, Limits, descriptor, errno, nobody};
 use crate::state::{State, StateError};
-use crate::thread::lock;
+use crate::sync::lock;
 
 /// Others, such as O_PATH and O_TMPFILE, would change what an open does on the host.
 pub const OPEN_FLAGS: u32 = (libc::O_ACCMODE | libc::O_TRUNC | libc::O_SYNC) as u32;
@@ -216,9 +216,9 @@ impl Session {
 
     fn try_watch(&self, handle: u64) -> Option<()> {
         let file = self.handle(handle).ok()?;
-        let folder = self.tables().nodes.get(file.node).ok()?.parent()?;
-        let directory = self.resolve(folder).ok()?;
-        self.watches.add(handle, file, folder, directory.inode)?;
+        let dir = self.tables().nodes.get(file.node).ok()?.parent()?;
+        let directory = self.resolve(dir).ok()?;
+        self.watches.add(handle, file, dir, directory.inode)?;
         // It may have changed before the watch began.
         let attr = self.verify(&self.resolve(file.node).ok()?).ok()??;
         let is_cached = (self.tables().nodes.get(file.node).ok()?.freshness).is_cached(&attr);

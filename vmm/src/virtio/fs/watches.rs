@@ -1,6 +1,6 @@
 //! Watches the files that the guest keeps open, so that it can open them again without asking.
 //!
-//! This is dnotify, on each file's folder. inotify and fanotify allow a user only 128 instances,
+//! This is dnotify, on each file's directory. inotify and fanotify allow a user only 128 instances,
 //! which a host full of containers would use up.
 
 use std::collections::BTreeMap;
@@ -13,7 +13,7 @@ use super::changes::Changes;
 use super::descriptor::{Description, with_descriptor};
 use super::session::Handle;
 use crate::seccomp::F_SETOWN_EX;
-use crate::thread::lock;
+use crate::sync::lock;
 
 const F_OWNER_TID: i32 = 0;
 /// DN_MODIFY, DN_CREATE, DN_DELETE, DN_RENAME and DN_ATTRIB. The first event ends the watch.
@@ -42,12 +42,12 @@ pub struct Watches {
 #[derive(Default)]
 struct Table {
     /// By node.
-    folders: BTreeMap<u64, Folder>,
-    /// The folder of each watched handle.
+    dirs: BTreeMap<u64, WatchedDir>,
+    /// The directory of each watched handle.
     files: BTreeMap<u64, u64>,
 }
 
-struct Folder {
+struct WatchedDir {
     /// A descriptor signals only one thread.
     descriptions: [Description; 2],
     audience: Option<[libc::pid_t; 2]>,
@@ -69,43 +69,43 @@ impl Watches {
         *lock(&self.table) = Table::default();
     }
 
-    /// Has the next change to `file`, or to anything else in its folder, counted. `None` if a
+    /// Has the next change to `file`, or to anything else in its directory, counted. `None` if a
     /// change might be missed, and then the caller must [`remove`](Self::remove) the handle.
     pub fn add(&self, handle: u64, file: Handle, node: u64, inode: u64) -> Option<()> {
         let has_room = lock(&self.table).files.len() < self.max_files;
         (has_room && self.has_one_way_in(file)).then_some(())?;
         let mut table = lock(&self.table);
-        if !table.folders.contains_key(&node) {
+        if !table.dirs.contains_key(&node) {
             drop(table);
             let open = || Description::open(&self.backend, inode, libc::O_DIRECTORY).ok();
-            let folder = Folder {
+            let dir = WatchedDir {
                 descriptions: [open()?, open()?],
                 audience: None,
                 files: 0,
             };
             table = lock(&self.table);
-            table.folders.entry(node).or_insert(folder);
+            table.dirs.entry(node).or_insert(dir);
         }
         table.files.insert(handle, node);
-        let folder = table.folders.get_mut(&node)?;
-        folder.files += 1;
-        folder.arm(self.changes.audience()?).ok()
+        let dir = table.dirs.get_mut(&node)?;
+        dir.files += 1;
+        dir.arm(self.changes.audience()?).ok()
     }
 
     pub fn remove(&self, handle: u64) {
         let table = &mut *lock(&self.table);
         if let Some(node) = table.files.remove(&handle)
-            && let Some(folder) = table.folders.get_mut(&node)
+            && let Some(dir) = table.dirs.get_mut(&node)
         {
-            folder.files -= 1;
-            if folder.files == 0 {
-                table.folders.remove(&node);
+            dir.files -= 1;
+            if dir.files == 0 {
+                table.dirs.remove(&node);
             }
         }
     }
 
     /// A change by way of another hard link, the source of a bind mount or another machine is not
-    /// reported to this folder.
+    /// reported to this directory.
     fn has_one_way_in(&self, file: Handle) -> bool {
         const MOUNT_ROOT: u64 = libc::STATX_ATTR_MOUNT_ROOT as u64;
         // SAFETY: both hold only numbers.
@@ -122,7 +122,7 @@ impl Watches {
     }
 }
 
-impl Folder {
+impl WatchedDir {
     fn arm(&mut self, audience: [libc::pid_t; 2]) -> io::Result<()> {
         for (description, thread) in self.descriptions.iter().zip(audience) {
             if self.audience != Some(audience) {

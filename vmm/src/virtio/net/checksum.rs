@@ -2,9 +2,11 @@
 //! after its traffic filters have seen the frame. Aimed at a source address, it
 //! would forge one that the filters had approved.
 
+use virtio_bindings::virtio_net::VIRTIO_NET_HDR_F_NEEDS_CSUM;
+
 use super::HEADER_LEN;
 
-const NEEDS_CHECKSUM: u8 = 1;
+const NEEDS_CHECKSUM: u8 = VIRTIO_NET_HDR_F_NEEDS_CSUM as u8;
 const START_FIELD: usize = 6;
 
 const ETHERNET_LEN: usize = 14;

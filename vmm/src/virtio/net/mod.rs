@@ -6,6 +6,8 @@ mod tap;
 mod tests;
 
 use serde::{Deserialize, Serialize};
+use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
+use virtio_bindings::virtio_net::*;
 use vmm_sys_util::epoll::EventSet;
 
 use super::{Device, Fault, Model, QUEUE_SIZE, Queues, Watcher};
@@ -16,18 +18,18 @@ use crate::state::{Saved, State, StateError};
 const RX: usize = 0;
 const TX: usize = 1;
 
-const CSUM: u64 = 1 << 0;
-const GUEST_CSUM: u64 = 1 << 1;
-const MAC: u64 = 1 << 5;
-const GUEST_TSO4: u64 = 1 << 7;
-const GUEST_TSO6: u64 = 1 << 8;
-const GUEST_ECN: u64 = 1 << 9;
-const HOST_TSO4: u64 = 1 << 11;
-const HOST_TSO6: u64 = 1 << 12;
-const HOST_ECN: u64 = 1 << 13;
-const MERGE_BUFFERS: u64 = 1 << 15;
+const CSUM: u64 = 1 << VIRTIO_NET_F_CSUM;
+const GUEST_CSUM: u64 = 1 << VIRTIO_NET_F_GUEST_CSUM;
+const MAC: u64 = 1 << VIRTIO_NET_F_MAC;
+const GUEST_TSO4: u64 = 1 << VIRTIO_NET_F_GUEST_TSO4;
+const GUEST_TSO6: u64 = 1 << VIRTIO_NET_F_GUEST_TSO6;
+const GUEST_ECN: u64 = 1 << VIRTIO_NET_F_GUEST_ECN;
+const HOST_TSO4: u64 = 1 << VIRTIO_NET_F_HOST_TSO4;
+const HOST_TSO6: u64 = 1 << VIRTIO_NET_F_HOST_TSO6;
+const HOST_ECN: u64 = 1 << VIRTIO_NET_F_HOST_ECN;
+const MERGE_BUFFERS: u64 = 1 << VIRTIO_NET_F_MRG_RXBUF;
 
-const HEADER_LEN: usize = 12;
+const HEADER_LEN: usize = size_of::<virtio_net_hdr_v1>();
 /// Where the header says how many buffers hold the frame.
 const BUFFER_COUNT: std::ops::Range<usize> = 10..12;
 /// The header, Ethernet with a VLAN tag, and the largest IPv6 packet.
@@ -180,7 +182,7 @@ impl Device for Net {
         const TO_GUEST: u64 = GUEST_CSUM | GUEST_TSO4 | GUEST_TSO6 | GUEST_ECN;
         &Model {
             name: NetState::KIND,
-            id: 1,
+            id: VIRTIO_ID_NET,
             // Indirect descriptors would cost the guest an allocation for each frame.
             features: MAC | MERGE_BUFFERS | TO_HOST | TO_GUEST,
             queues: 2,

@@ -2,20 +2,16 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
+
+use vmm_sys_util::ioctl::{ioctl_with_ref, ioctl_with_val};
 
 use super::{GUEST_CSUM, GUEST_ECN, GUEST_TSO4, GUEST_TSO6, HEADER_LEN};
 use crate::error::os_result;
 
 pub fn prepare(tap: &File) -> io::Result<()> {
-    for (request, value) in [
-        (libc::TUNSETVNETHDRSZ, HEADER_LEN as i32),
-        (libc::FIONBIO, 1),
-    ] {
-        // SAFETY: both requests read one int.
-        os_result(unsafe { libc::ioctl(tap.as_raw_fd(), request, &raw const value) })?;
-    }
-    Ok(())
+    // SAFETY: this request reads one int.
+    os_result(unsafe { ioctl_with_ref(tap, libc::TUNSETVNETHDRSZ, &(HEADER_LEN as i32)) })?;
+    Ok(rustix::io::ioctl_fionbio(tap, true)?)
 }
 
 /// Lets the host pass on the unfinished frames that the driver has agreed to take.
@@ -27,5 +23,5 @@ pub fn set_offloads(tap: &File, features: u64) -> io::Result<()> {
     }
     let flags = libc::c_ulong::from(flag(GUEST_CSUM, libc::TUN_F_CSUM | flags));
     // SAFETY: this request takes its argument by value.
-    os_result(unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNSETOFFLOAD, flags) }).map(drop)
+    os_result(unsafe { ioctl_with_val(tap, libc::TUNSETOFFLOAD, flags) }).map(drop)
 }

@@ -3,11 +3,12 @@
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
 
+use runxc_fuzz as fuzz;
+
 use super::*;
 use crate::seccomp::Kind;
 use crate::virtio::driver::Driver;
 use crate::virtio::mmio::{CONFIG, DEVICE_ID};
-use runxc_fuzz as fuzz;
 
 const OUR_MAC: [u8; 6] = [2, 0, 0, 0xaa, 0xbb, 0xcc];
 

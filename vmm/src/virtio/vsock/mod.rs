@@ -13,6 +13,7 @@ use std::io;
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use serde::{Deserialize, Serialize};
+use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use vm_memory::ByteValued;
 use vmm_sys_util::epoll::EventSet;
 
@@ -206,7 +207,7 @@ impl Device for Vsock {
     fn model(&self) -> &'static Model {
         &Model {
             name: VsockState::KIND,
-            id: 19,
+            id: VIRTIO_ID_VSOCK,
             features: INDIRECT_DESCRIPTORS,
             queues: 3,
             // Linux fills each place with 4 KiB, for as long as the VM lives.

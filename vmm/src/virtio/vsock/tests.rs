@@ -1,11 +1,12 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::Shutdown;
 
+use runxc_fuzz as fuzz;
+
 use super::connection::CAPACITY;
 use super::*;
 use crate::seccomp::Kind;
 use crate::virtio::driver::Driver;
-use runxc_fuzz as fuzz;
 
 const PORT: u32 = 1024;
 
@@ -112,8 +113,8 @@ impl Guest {
 
 #[test]
 fn a_listener_s_clients_wait_until_the_guest_is_ready() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("socket");
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("socket");
     let listeners = vec![(UnixListener::bind(&path).unwrap(), PORT)];
     let mut guest = Guest::new(config::Vsock {
         listeners,

@@ -130,27 +130,21 @@ fn describe(pass: Pass) -> String {
 
 impl Receive {
     fn run(self, global: &Global) -> Result<()> {
-        let options = self.create.options(global, true)?;
-        let (id, bundle) = (&self.create.id, &self.create.bundle);
-        let config = bundle.join("config.json");
+        let runtime = global.runtime();
+        let builder = self.create.builder(&runtime, global, true)?;
+        let config = self.create.bundle.join("config.json");
         File::open(&config).with_context(|| format!("cannot open {}", config.display()))?;
         let null = matches!(self.from, Endpoint::Stdio).then(|| "/dev/null".into());
         let output = self.output.or(null).map(|path: PathBuf| {
             let file = File::options().append(true).create(true).open(&path);
             file.with_context(|| format!("cannot open {}", path.display()))
         });
-        let output = output.transpose()?;
-
-        let link = self.from.accept(&self.link)?;
-        let own_stderr = rustix::io::fcntl_dupfd_cloexec(stderr(), 3)?;
-        // The container takes this process's descriptors, and would keep an ssh session open.
-        if let Some(output) = output {
-            rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-            rustix::stdio::dup2_stdout(&output)?;
-            rustix::stdio::dup2_stderr(&output)?;
+        let mut io = logging::proxy_io()?;
+        // With this process's descriptors, the container would keep an ssh session open.
+        if let Some(output) = output.transpose()? {
+            io = io.stdio([File::open("/dev/null")?, output.try_clone()?, output].map(Into::into));
         }
-        let received = global.runtime().receive(id, bundle, options, link);
-        rustix::stdio::dup2_stderr(own_stderr)?;
+        let received = builder.io(io).receive(self.from.accept(&self.link)?);
         Ok(received.map(drop)?)
     }
 }

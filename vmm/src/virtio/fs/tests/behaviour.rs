@@ -4,8 +4,8 @@ use super::*;
 
 #[test]
 fn what_the_guest_writes_and_syncs_is_on_the_host() {
-    let folder = scratch();
-    let mut client = Client::new(&folder);
+    let dir = scratch();
+    let mut client = Client::new(&dir);
     let (_, fh) = client.create(ROOT, "file", 0o640).unwrap();
     client.write(fh, 2, 0, b"data").unwrap();
     client
@@ -29,8 +29,8 @@ fn what_the_guest_writes_and_syncs_is_on_the_host() {
 
 #[test]
 fn a_tree_far_beyond_the_descriptor_limit_stays_reachable_and_is_then_forgotten() {
-    let folder = scratch();
-    let mut client = Client::new(&folder);
+    let dir = scratch();
+    let mut client = Client::new(&dir);
     let (mut path, mut parent, mut known) = (client.share.clone(), ROOT, Vec::new());
     for depth in 0..200 {
         fs::write(path.join("file"), vec![0; depth]).unwrap();
@@ -54,8 +54,8 @@ fn a_tree_far_beyond_the_descriptor_limit_stays_reachable_and_is_then_forgotten(
 
 #[test]
 fn an_open_file_outlives_its_name_and_hard_links_share_a_node() {
-    let folder = scratch();
-    let mut client = Client::new(&folder);
+    let dir = scratch();
+    let mut client = Client::new(&dir);
     let (node, fh) = client.create(ROOT, "old", 0o644).unwrap();
     client.write(fh, 0, 0, b"kept").unwrap();
     fs::hard_link(client.share.join("old"), client.share.join("link")).unwrap();
@@ -71,8 +71,8 @@ fn an_open_file_outlives_its_name_and_hard_links_share_a_node() {
 
 #[test]
 fn an_open_sees_the_host_s_changes_and_is_sent_back_at_most_once() {
-    let folder = scratch();
-    let mut client = Client::new(&folder);
+    let dir = scratch();
+    let mut client = Client::new(&dir);
     let path = client.share.join("file");
     fs::write(&path, "one").unwrap();
     let node = client.lookup(ROOT, "file").unwrap();
@@ -98,8 +98,8 @@ fn an_open_sees_the_host_s_changes_and_is_sent_back_at_most_once() {
 
 #[test]
 fn a_second_try_that_finds_no_file_leaves_the_next_open_checked() {
-    let folder = scratch();
-    let mut client = Client::new(&folder);
+    let dir = scratch();
+    let mut client = Client::new(&dir);
     for name in ["one", "two"] {
         fs::write(client.share.join(name), "").unwrap();
         let node = client.lookup(ROOT, name).unwrap();
@@ -129,8 +129,8 @@ fn only_a_settled_and_unchanged_file_keeps_its_pages() {
 
 #[test]
 fn an_unprivileged_write_takes_set_user_id_off() {
-    let folder = scratch();
-    let mut client = Client::new(&folder);
+    let dir = scratch();
+    let mut client = Client::new(&dir);
     let (node, fh) = client.create(ROOT, "file", 0o6755).unwrap();
     assert_eq!(client.getattr(node).unwrap().mode & 0o7777, 0o6755);
     client.write(fh, 0, WRITE_KILL_PRIV, b"x").unwrap();
@@ -139,14 +139,14 @@ fn an_unprivileged_write_takes_set_user_id_off() {
 
 #[test]
 fn nodes_and_open_files_survive_a_save_and_restore() {
-    let folder = scratch();
-    let mut old = Client::new(&folder);
+    let dir = scratch();
+    let mut old = Client::new(&dir);
     fs::create_dir(old.share.join("d")).unwrap();
     let directory = old.lookup(ROOT, "d").unwrap();
     let (node, fh) = old.create(directory, "file", 0o644).unwrap();
     old.write(fh, 0, 0, b"before").unwrap();
 
-    let mut new = Client::unmounted(folder.path(), File::open("/proc/self/fd").unwrap());
+    let mut new = Client::unmounted(dir.path(), File::open("/proc/self/fd").unwrap());
     new.driver.resume(&old.driver);
     new.write(fh, 6, 0, b" after").unwrap();
     assert_eq!(new.read(fh, 0).unwrap(), b"before after");
@@ -165,8 +165,8 @@ fn nodes_and_open_files_survive_a_save_and_restore() {
 fn a_reply_that_was_under_way_when_tracking_began_is_noted() {
     use std::os::fd::AsRawFd;
 
-    let folder = scratch();
-    let mut client = Client::new(&folder);
+    let dir = scratch();
+    let mut client = Client::new(&dir);
     fs::write(client.share.join("file"), "").unwrap();
     let node = client.lookup(ROOT, "file").unwrap();
     let leased = File::open(client.share.join("file")).unwrap();

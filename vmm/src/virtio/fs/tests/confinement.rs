@@ -4,10 +4,10 @@ use super::*;
 
 #[test]
 fn no_name_leads_out_of_its_directory() {
-    let folder = scratch();
-    let mut client = Client::new(&folder);
+    let dir = scratch();
+    let mut client = Client::new(&dir);
     let (file, _) = client.create(ROOT, "file", 0o644).unwrap();
-    let absolute = folder.path().join("outside/new");
+    let absolute = dir.path().join("outside/new");
     for name in [
         "",
         ".",
@@ -41,16 +41,16 @@ fn no_name_leads_out_of_its_directory() {
 
 #[test]
 fn the_host_follows_no_symbolic_link() {
-    let folder = scratch();
-    let mut client = Client::new(&folder);
-    symlink("../outside", client.share.join("folder")).unwrap();
+    let dir = scratch();
+    let mut client = Client::new(&dir);
+    symlink("../outside", client.share.join("directory")).unwrap();
     symlink("../outside/secret", client.share.join("file")).unwrap();
-    let [to_folder, to_file] = ["folder", "file"].map(|name| client.lookup(ROOT, name).unwrap());
-    assert_eq!(client.lookup(to_folder, "secret"), Err(libc::ENOTDIR));
+    let [to_dir, to_file] = ["directory", "file"].map(|name| client.lookup(ROOT, name).unwrap());
+    assert_eq!(client.lookup(to_dir, "secret"), Err(libc::ENOTDIR));
     assert_eq!(client.open(to_file, libc::O_RDWR).unwrap_err(), libc::EBADF);
     assert_eq!(client.create(ROOT, "file", 0o644), Err(libc::ESTALE));
 
-    let secret = folder.path().join("outside/secret");
+    let secret = dir.path().join("outside/secret");
     let before = secret.metadata().unwrap();
     for valid in [SetattrValid::MODE, SetattrValid::SIZE, SetattrValid::MTIME] {
         let change = SetattrIn {
@@ -69,8 +69,8 @@ fn the_host_follows_no_symbolic_link() {
 
 #[test]
 fn device_nodes_cannot_be_made_nor_special_files_opened() {
-    let folder = scratch();
-    let mut client = Client::new(&folder);
+    let dir = scratch();
+    let mut client = Client::new(&dir);
     let mut mknod = |mode| {
         client.named(
             Opcode::Mknod,
@@ -97,8 +97,8 @@ fn device_nodes_cannot_be_made_nor_special_files_opened() {
 
 #[test]
 fn nodes_and_handles_are_capped() {
-    let folder = scratch();
-    let mut client = Client::new(&folder);
+    let dir = scratch();
+    let mut client = Client::new(&dir);
     let (file, _) = client.create(ROOT, "file", 0o644).unwrap();
     assert_eq!(
         (0..100).filter(|_| client.open(file, 0).is_ok()).count(),
@@ -119,8 +119,8 @@ fn nodes_and_handles_are_capped() {
 
 #[test]
 fn requests_that_would_panic_virtiofsd_fail() {
-    let folder = scratch();
-    let mut client = Client::new(&folder);
+    let dir = scratch();
+    let mut client = Client::new(&dir);
     let (_, fh) = client.create(ROOT, "file", 0o644).unwrap();
     assert_eq!(client.read(fh, 1 << 63), Err(libc::EINVAL));
     assert_eq!(client.write(fh, u64::MAX, 0, b"x"), Err(libc::EINVAL));
@@ -148,8 +148,8 @@ fn requests_that_would_panic_virtiofsd_fail() {
 
 #[test]
 fn a_device_node_cannot_be_linked() {
-    let folder = scratch();
-    let mut client = Client::new(&folder);
+    let dir = scratch();
+    let mut client = Client::new(&dir);
     // Any user may make this one, which overlays use as a whiteout.
     let (kind, mode) = (rustix::fs::FileType::CharacterDevice, 0o666.into());
     rustix::fs::mknodat(rustix::fs::CWD, client.share.join("node"), kind, mode, 0).unwrap();

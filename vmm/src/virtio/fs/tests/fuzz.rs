@@ -1,8 +1,9 @@
 use std::collections::BTreeMap;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, chroot};
 
-use super::*;
 use runxc_fuzz::{self as fuzz, Input, number, pick};
+
+use super::*;
 
 const NAMES: [&str; 10] = [
     "a",
@@ -187,8 +188,8 @@ fn request(rng: &mut Input, nodes: &[u64], handles: &[u64]) -> Vec<u8> {
     request
 }
 
-fn assert_no_devices(folder: &Path) {
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+fn assert_no_devices(dir: &Path) {
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
         let kind = entry.file_type().unwrap();
         assert!(!kind.is_char_device() && !kind.is_block_device());
         if kind.is_dir() {
@@ -197,10 +198,10 @@ fn assert_no_devices(folder: &Path) {
     }
 }
 
-fn storm(rng: &mut Input, folder: &Path, proc_self_fd: File) {
+fn storm(rng: &mut Input, dir: &Path, proc_self_fd: File) {
     let outside = || {
         ["", "outside", "outside/secret"].map(|name| {
-            let file = folder.join(name).symlink_metadata().unwrap();
+            let file = dir.join(name).symlink_metadata().unwrap();
             (
                 file.ino(),
                 file.len(),
@@ -212,7 +213,7 @@ fn storm(rng: &mut Input, folder: &Path, proc_self_fd: File) {
         })
     };
     let before = outside();
-    let mut client = Client::unmounted(folder, proc_self_fd);
+    let mut client = Client::unmounted(dir, proc_self_fd);
     client.mount();
     client.listen();
     let (mut nodes, mut handles) = (vec![ROOT], vec![0]);
@@ -259,22 +260,22 @@ fn storm(rng: &mut Input, folder: &Path, proc_self_fd: File) {
         Err(error) => assert!(error.to_string().contains("a deleted file"), "{error}"),
     }
     assert_eq!(outside(), before);
-    assert_no_devices(folder);
+    assert_no_devices(dir);
 }
 
 /// Nothing outside the share changes, and no device node appears.
 #[test]
 fn fuzz_fuse_requests() {
     fuzz::run(40, |rng| {
-        let (folder, proc_self_fd) = (scratch(), File::open("/proc/self/fd").unwrap());
+        let (dir, proc_self_fd) = (scratch(), File::open("/proc/self/fd").unwrap());
         let confined = || {
             // As root, keep a fault in the server away from the test machine's files.
             // SAFETY: gives this thread a root directory of its own.
             assert_eq!(unsafe { libc::unshare(libc::CLONE_FS) }, 0);
-            let root = chroot(folder.path()).and_then(|()| std::env::set_current_dir("/"));
+            let root = chroot(dir.path()).and_then(|()| std::env::set_current_dir("/"));
             storm(
                 rng,
-                root.map_or(folder.path(), |()| Path::new("/")),
+                root.map_or(dir.path(), |()| Path::new("/")),
                 proc_self_fd,
             );
         };
@@ -287,8 +288,8 @@ fn fuzz_fuse_requests() {
 #[test]
 fn fuzz_node_table() {
     fuzz::run(30, |rng| {
-        let folder = scratch();
-        let mut client = Client::new(&folder);
+        let dir = scratch();
+        let mut client = Client::new(&dir);
         let mut inodes = BTreeMap::from([(ROOT, client.getattr(ROOT).unwrap().ino)]);
         let mut names = BTreeMap::new();
         let place = |rng: &mut Input, names: &BTreeMap<_, u64>| {

@@ -1,10 +1,10 @@
 use std::os::fd::AsRawFd;
 
 use libc::{EAGAIN, F_RDLCK, F_UNLCK, F_WRLCK};
+use runxc_fuzz as fuzz;
 
 use super::*;
 use crate::virtio::fs::locks::MAX_RANGES;
-use runxc_fuzz as fuzz;
 
 impl Client {
     /// `flock` if there is no owner.
@@ -40,8 +40,8 @@ impl Client {
 
 #[test]
 fn locks_bind_another_vm_until_their_file_is_closed() {
-    let folder = scratch();
-    let (mut one, mut two) = (Client::new(&folder), Client::new(&folder));
+    let dir = scratch();
+    let (mut one, mut two) = (Client::new(&dir), Client::new(&dir));
     let (_, first) = one.create(ROOT, "file", 0o644).unwrap();
     let node = two.lookup(ROOT, "file").unwrap();
     let second = two.open(node, libc::O_RDWR).unwrap().fh;
@@ -71,8 +71,8 @@ fn locks_bind_another_vm_until_their_file_is_closed() {
 
 #[test]
 fn an_owner_keeps_its_read_locks_when_it_opens_the_file_again_to_write() {
-    let folder = scratch();
-    let mut client = Client::new(&folder);
+    let dir = scratch();
+    let mut client = Client::new(&dir);
     let (node, writable) = client.create(ROOT, "file", 0o644).unwrap();
     let readable = client.open(node, libc::O_RDONLY).unwrap().fh;
     client.set(readable, Some(1), F_RDLCK, 0, 9).unwrap();
@@ -86,8 +86,8 @@ fn an_owner_keeps_its_read_locks_when_it_opens_the_file_again_to_write() {
 
 #[test]
 fn locks_are_capped_and_survive_a_save_and_restore() {
-    let folder = scratch();
-    let mut client = Client::new(&folder);
+    let dir = scratch();
+    let mut client = Client::new(&dir);
     let (_, fh) = client.create(ROOT, "file", 0o644).unwrap();
     client.set(fh, Some(1), F_WRLCK, 0, 0).unwrap();
     client
@@ -108,8 +108,8 @@ fn locks_are_capped_and_survive_a_save_and_restore() {
 #[test]
 fn fuzz_lock_ranges() {
     fuzz::run(30, |rng| {
-        let folder = scratch();
-        let mut client = Client::new(&folder);
+        let dir = scratch();
+        let mut client = Client::new(&dir);
         let (_, fh) = client.create(ROOT, "file", 0o644).unwrap();
         let file = File::open(client.share.join("file")).unwrap();
         let in_the_way = |at: u64| {
@@ -150,12 +150,12 @@ fn fuzz_lock_ranges() {
 #[test]
 fn locks_pass_to_a_successor_and_are_not_shared_with_it() {
     for owner in [None, Some(1)] {
-        let folder = scratch();
-        let mut old = Client::new(&folder);
+        let dir = scratch();
+        let mut old = Client::new(&dir);
         let (_, fh) = old.create(ROOT, "file", 0o644).unwrap();
         old.set(fh, owner, F_WRLCK, 0, 0).unwrap();
         let successor = |old: &Client| {
-            let mut new = Client::unmounted(folder.path(), File::open("/proc/self/fd").unwrap());
+            let mut new = Client::unmounted(dir.path(), File::open("/proc/self/fd").unwrap());
             new.driver.transport.pause().unwrap();
             new.driver.resume(&old.driver);
             new
@@ -176,13 +176,12 @@ fn locks_pass_to_a_successor_and_are_not_shared_with_it() {
 
 #[test]
 fn owners_are_capped_and_those_without_a_lock_do_not_count() {
-    let folder = scratch();
+    let dir = scratch();
     let limits = Limits {
         descriptors: 4000,
         ..LIMITS
     };
-    let mut client =
-        Client::with_limits(folder.path(), File::open("/proc/self/fd").unwrap(), limits);
+    let mut client = Client::with_limits(dir.path(), File::open("/proc/self/fd").unwrap(), limits);
     client.mount();
     let mut limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     limit.current = limit.maximum;

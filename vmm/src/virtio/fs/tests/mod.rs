@@ -31,16 +31,16 @@ const LIMITS: Limits = Limits {
 
 type Reply<T = Vec<u8>> = Result<T, i32>;
 
-/// A folder that holds `share`, and beside it `outside/secret`.
+/// A directory that holds `share`, and beside it `outside/secret`.
 fn scratch() -> TempDir {
-    let folder = tempfile::tempdir_in("/dev/shm")
+    let dir = tempfile::tempdir_in("/dev/shm")
         .or_else(|_| tempfile::tempdir())
         .unwrap();
     for name in ["share", "outside"] {
-        fs::create_dir(folder.path().join(name)).unwrap();
+        fs::create_dir(dir.path().join(name)).unwrap();
     }
-    fs::write(folder.path().join("outside/secret"), "secret").unwrap();
-    folder
+    fs::write(dir.path().join("outside/secret"), "secret").unwrap();
+    dir
 }
 
 struct Client {
@@ -49,15 +49,15 @@ struct Client {
 }
 
 impl Client {
-    fn unmounted(folder: &Path, proc_self_fd: File) -> Self {
-        Self::with_limits(folder, proc_self_fd, LIMITS)
+    fn unmounted(dir: &Path, proc_self_fd: File) -> Self {
+        Self::with_limits(dir, proc_self_fd, LIMITS)
     }
 
-    fn with_limits(folder: &Path, proc_self_fd: File, limits: Limits) -> Self {
+    fn with_limits(dir: &Path, proc_self_fd: File, limits: Limits) -> Self {
         // The server's umask and directory must not be those of other tests.
         // SAFETY: affects only this thread's.
         assert_eq!(unsafe { libc::unshare(libc::CLONE_FS) }, 0);
-        let share = folder.join("share");
+        let share = dir.join("share");
         let config = Share {
             tag: "test".into(),
             root: share.clone(),
@@ -74,8 +74,8 @@ impl Client {
         Self { driver, share }
     }
 
-    fn new(folder: &TempDir) -> Self {
-        let mut client = Self::unmounted(folder.path(), File::open("/proc/self/fd").unwrap());
+    fn new(dir: &TempDir) -> Self {
+        let mut client = Self::unmounted(dir.path(), File::open("/proc/self/fd").unwrap());
         client.mount();
         client
     }

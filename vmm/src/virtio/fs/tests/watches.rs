@@ -5,11 +5,11 @@ use super::super::freshness::SETTLING;
 use super::*;
 use crate::virtio::driver::MEMORY;
 
-/// A client whose share holds these files, each in a folder of its name, and at rest.
-fn settled(folder: &TempDir, names: &[&str]) -> Client {
+/// A client whose share holds these files, each in a directory of its name, and at rest.
+fn settled(dir: &TempDir, names: &[&str]) -> Client {
     // The server's thread inherits this, as it does in the monitor.
     crate::thread::block_signals();
-    let client = Client::new(folder);
+    let client = Client::new(dir);
     for name in names {
         fs::create_dir(client.share.join(name)).unwrap();
         fs::write(client.path(name), "old").unwrap();
@@ -26,8 +26,8 @@ impl Client {
 
     /// Returns the handle, and whether it is watched.
     fn keep(&mut self, name: &str, counter: u64) -> (u64, bool) {
-        let folder = self.lookup(ROOT, name).unwrap();
-        let node = self.lookup(folder, "file").unwrap();
+        let dir = self.lookup(ROOT, name).unwrap();
+        let node = self.lookup(dir, "file").unwrap();
         let reply = self.call_by_number(OPEN_TO_KEEP, node, &[&counter.to_le_bytes()]);
         let reply: OpenOut = parse(&reply.unwrap());
         (reply.fh, reply.open_flags & WATCHED != 0)
@@ -57,8 +57,8 @@ fn each_kind_of_change_is_counted_before_the_call_that_makes_it_returns() {
             fs::rename(path.parent().unwrap().with_file_name("moved"), path)
         }),
     ];
-    let folder = scratch();
-    let mut client = settled(&folder, &changes.map(|change| change.0));
+    let dir = scratch();
+    let mut client = settled(&dir, &changes.map(|change| change.0));
     for (name, change) in changes {
         let (handle, is_watched) = client.keep(name, COUNTER);
         let before = client.count();
@@ -73,8 +73,8 @@ fn each_kind_of_change_is_counted_before_the_call_that_makes_it_returns() {
 
 #[test]
 fn a_change_is_counted_before_the_file_server_s_next_reply() {
-    let folder = scratch();
-    let mut client = settled(&folder, &["a"]);
+    let dir = scratch();
+    let mut client = settled(&dir, &["a"]);
     assert!(client.keep("a", COUNTER).1);
     crate::thread::block_signals();
     fs::write(client.path("a"), "new").unwrap();
@@ -85,9 +85,9 @@ fn a_change_is_counted_before_the_file_server_s_next_reply() {
 
 #[test]
 fn a_file_is_opened_but_not_watched_if_a_change_could_go_uncounted() {
-    let folder = scratch();
-    let mut client = settled(&folder, &["linked", "fresh", "a", "b"]);
-    fs::hard_link(client.path("linked"), folder.path().join("outside/link")).unwrap();
+    let dir = scratch();
+    let mut client = settled(&dir, &["linked", "fresh", "a", "b"]);
+    fs::hard_link(client.path("linked"), dir.path().join("outside/link")).unwrap();
     thread::sleep(SETTLING);
     fs::write(client.path("fresh"), "old").unwrap();
     let mut assert_unwatched = |name, counter| {
@@ -110,8 +110,8 @@ fn a_file_is_opened_but_not_watched_if_a_change_could_go_uncounted() {
 
 #[test]
 fn a_second_handle_outlives_the_first_and_the_file_s_name() {
-    let folder = scratch();
-    let mut client = Client::new(&folder);
+    let dir = scratch();
+    let mut client = Client::new(&dir);
     let (_, first) = client.create(ROOT, "file", 0o644).unwrap();
     client.write(first, 0, 0, b"data").unwrap();
     fs::remove_file(client.share.join("file")).unwrap();

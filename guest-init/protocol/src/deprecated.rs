@@ -1,0 +1,4 @@
+//! Names from earlier releases.
+
+#[deprecated = "use `Identity`"]
+pub type Arrival = crate::Identity;

@@ -1,0 +1,41 @@
+//! What a VM must renew when it wakes from a snapshot, or on another host.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+
+use anyhow::{Context, Result};
+use runxc_protocol::Identity;
+
+use crate::container::Container;
+use crate::sys::{self, check};
+use crate::{clock, network};
+
+const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+
+pub fn assume(container: &Container, identity: &Identity) -> Result<()> {
+    clock::set(identity.now)?;
+    reseed(&identity.seed).context("renew the kernel's randomness")?;
+    if let Some(name) = &identity.hostname {
+        container.rename(name)?;
+    }
+    // Its neighbours find it anyway, when they next ask.
+    sys::log_failure("announce the container", network::announce());
+    Ok(())
+}
+
+/// Without the second step, the kernel would go on with the old key for up to a minute.
+fn reseed(seed: &[u8; 32]) -> Result<()> {
+    #[repr(C)]
+    struct PoolInfo(i32, i32, [u8; 32]);
+
+    let info = PoolInfo(256, 32, *seed);
+    let device = File::open("/dev/urandom")?;
+    // SAFETY: the first request reads a count of bits, a length, and that many bytes. The second
+    // takes no argument.
+    unsafe {
+        check(libc::ioctl(device.as_raw_fd(), RNDADDENTROPY, &info))?;
+        check(libc::ioctl(device.as_raw_fd(), RNDRESEEDCRNG, 0))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,108 @@
+//! A monitor outlives upgrades of runxc, so no message may be renamed or lose a field. A new field
+//! needs `#[serde(default)]`, and an older monitor ignores it. A new command needs a feature bit.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+bitflags::bitflags! {
+    /// What a monitor can do beyond the first release's.
+    #[derive(Clone, Copy, Debug, PartialEq)]
+    pub struct Features: u64 {
+        /// [`Command::Retire`]
+        const RETIRE = 1 << 0;
+        /// [`Step::CollectPages`]
+        const COLLECT_PAGES = 1 << 1;
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Command {
+    /// Send it on a connection of its own, because the first release's monitor closes a connection
+    /// on any command that it does not know.
+    Hello {
+        features: u64,
+    },
+    /// Keeps the VM running for as long as this connection is open. The answer carries the monitor's
+    /// stderr.
+    Hold,
+    /// Ends a hold. The answer is `Last` if the VM ends with it.
+    Release,
+    /// The answer carries a connection to guest-init.
+    Connect,
+    /// Carries a tap.
+    Plug {
+        mac: [u8; 6],
+    },
+    Unplug {
+        slot: u8,
+    },
+    /// Keeps the vCPUs out of the guest for a moment.
+    Stall(Duration),
+    Transfer(Step),
+    /// Ends a VM that lives on elsewhere.
+    Retire,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Answer {
+    Hello {
+        features: u64,
+    },
+    /// To a command of a later release.
+    Unsupported,
+    Done,
+    Last,
+    Slot(u8),
+    Batch {
+        len: usize,
+        left: u64,
+        is_complete: bool,
+    },
+    /// The page buffer holds these runs of pages, end to end.
+    Pages {
+        runs: Vec<Range<u64>>,
+        left: u64,
+    },
+    Pending(u64),
+    Failed(String),
+    /// The monitor's last words, sent unasked.
+    Ended(String),
+    /// Sent unasked, after `Retire`.
+    Retired,
+}
+
+impl crate::caller::Answer for Answer {
+    fn is_final(&self) -> bool {
+        matches!(self, Self::Ended(_) | Self::Retired)
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Step {
+    /// Begins an export. When the connection closes it ends, and the VM runs on.
+    Export {
+        live: bool,
+        /// Whether the reader takes the state as the named sections of format 2.
+        #[serde(default)]
+        sections: bool,
+    },
+    /// Carries a page buffer, for the next batch.
+    Collect,
+    /// Carries a page buffer, for the next pages of a paused VM.
+    CollectPages,
+    Rescan {
+        last: bool,
+    },
+    /// The VM stays paused from now on, whatever becomes of the connection.
+    Commit,
+    /// Carries a page buffer that holds a batch. The answer to the last is `Last`.
+    Deliver {
+        len: usize,
+    },
+    /// Fills the VM from the snapshot that the monitor was given.
+    Load,
+    /// Lets a VM run that was filled, or committed.
+    Resume,
+}

@@ -1,0 +1,55 @@
+//! What a caller can say of a container that it creates, restores or receives.
+
+use std::fs::File;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use runxc_sandbox::{CgroupManager, Launch, ProxyIo};
+
+use crate::container::Runtime;
+
+/// What a new container takes from its caller.
+#[derive(Debug, Default)]
+pub struct Options {
+    pub launch: Launch,
+    pub cgroups: CgroupManager,
+    /// A new VM's kernel writes a verbose log here.
+    pub kernel_log: Option<File>,
+    /// It is the first container of a Kubernetes pod, whose annotations give the VM's size.
+    pub is_sandbox: bool,
+    /// The container is killed when the other end closes. That end reads a line with
+    /// [`OOM_NOTICE`](crate::OOM_NOTICE) for each OOM kill.
+    pub supervisor: Option<UnixStream>,
+}
+
+/// End it with [`create`](Self::create), [`restore`](Self::restore) or [`receive`](Self::receive).
+#[must_use]
+pub struct ContainerBuilder<'a> {
+    pub(crate) runtime: &'a Runtime,
+    pub(crate) id: &'a str,
+    pub(crate) bundle: &'a Path,
+    pub(crate) options: Options,
+    pub(crate) io: ProxyIo,
+}
+
+impl Runtime {
+    pub fn builder<'a>(&'a self, id: &'a str, bundle: &'a Path) -> ContainerBuilder<'a> {
+        ContainerBuilder {
+            runtime: self,
+            id,
+            bundle,
+            options: Options::default(),
+            io: ProxyIo::default(),
+        }
+    }
+}
+
+impl ContainerBuilder<'_> {
+    pub fn options(self, options: Options) -> Self {
+        Self { options, ..self }
+    }
+
+    pub fn io(self, io: ProxyIo) -> Self {
+        Self { io, ..self }
+    }
+}

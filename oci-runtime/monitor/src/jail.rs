@@ -1,0 +1,110 @@
+//! The monitor's root: a read-only tmpfs with one directory per container, and nothing else.
+//!
+//! The monitor cannot mount, or write to that tmpfs. So the names in it are the host's alone, and
+//! adding or removing a tree follows no path that the guest controls.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use runxc_spec::Rights;
+use runxc_sys::mount::{self, Depth};
+use runxc_sys::privileges;
+use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+/// The file server holds one for each file that the guest has in use.
+const MAX_DESCRIPTORS: u64 = 1 << 20;
+
+/// What a jailed process keeps of /proc/self.
+pub struct Own {
+    /// /proc/self/fd, cut off from the rest of /proc.
+    pub descriptors: OwnedFd,
+    pub page_map: Option<File>,
+    pub mountinfo: File,
+}
+
+/// Confines the calling process, which has a mount namespace to itself. `tree` is as for [`attach`].
+pub fn enter(rights: &Rights, tree: Option<(&str, OwnedFd)>) -> io::Result<Own> {
+    mount_change(
+        "/",
+        MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+    )?;
+    let descriptors = mount::clone("/proc/self/fd", Depth::Top)?;
+    let own = mount::clone("/proc/self", Depth::Top)?;
+    let root = mount::skeleton()?;
+    if let Some((name, _)) = tree {
+        rustix::fs::mkdirat(&root, name, Mode::from(0o755))?;
+    }
+    mount::make_read_only(&root, Depth::Top)?;
+    mount::attach(&root, File::open("/proc")?)?;
+    mount::pivot_into(root)?;
+    if let Some((name, tree)) = tree {
+        mount::attach(tree, File::open(name)?)?;
+    }
+
+    let both = |limit| Rlimit {
+        current: Some(limit),
+        maximum: Some(limit),
+    };
+    if setrlimit(Resource::Nofile, both(MAX_DESCRIPTORS)).is_err() {
+        let most = getrlimit(Resource::Nofile)
+            .maximum
+            .unwrap_or(MAX_DESCRIPTORS);
+        setrlimit(Resource::Nofile, both(most))?;
+    }
+    // A dump would hold the guest's memory.
+    setrlimit(Resource::Core, both(0))?;
+    rustix::process::umask(Mode::empty());
+    privileges::restrict_as(
+        rights.uid,
+        rights.gid,
+        &rights.groups,
+        rights.capabilities(),
+    )?;
+    // Opened any earlier, they would show physical addresses and the host's mounts.
+    let open = |name| rustix::fs::openat(&own, name, OFlags::CLOEXEC, Mode::empty());
+    Ok(Own {
+        descriptors,
+        page_map: open("pagemap").ok().map(File::from),
+        mountinfo: open("mountinfo")?.into(),
+    })
+}
+
+/// Mounts a detached tree at /`name` in the jail whose mount namespace is `jail`.
+pub fn attach(jail: impl AsFd, name: &str, tree: OwnedFd) -> io::Result<()> {
+    let home = File::open("/proc/self/ns/mnt")?;
+    switch_to(jail)?;
+    rustix::fs::mkdirat(writable_root()?, name, Mode::from(0o755))?;
+    mount::attach(tree, File::open(format!("/{name}"))?)?;
+    switch_to(home)
+}
+
+/// Undoes [`attach`]. The calling process must be in the jail's mount namespace.
+pub fn detach(name: &str) -> io::Result<()> {
+    // A create that was cut short may not have got as far as the mount, or the directory.
+    let _ = unmount(
+        format!("/{name}"),
+        UnmountFlags::DETACH | UnmountFlags::NOFOLLOW,
+    );
+    match rustix::fs::unlinkat(writable_root()?, name, AtFlags::REMOVEDIR) {
+        Ok(()) | Err(rustix::io::Errno::NOENT) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn switch_to(namespace: impl AsFd) -> io::Result<()> {
+    Ok(move_into_link_name_space(
+        namespace.as_fd(),
+        Some(LinkNameSpaceType::Mount),
+    )?)
+}
+
+/// A second view of the jail's root, which the monitor cannot reach.
+fn writable_root() -> io::Result<OwnedFd> {
+    let root = mount::clone("/", Depth::Top)?;
+    mount::make_writable(&root)?;
+    Ok(root)
+}

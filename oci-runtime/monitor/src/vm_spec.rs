@@ -1,0 +1,148 @@
+//! What a VM is made of. Its files are opened beforehand, with the caller's rights.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use runxc_error::{Context, Error, Result};
+use runxc_ipc::channel::Listener;
+use runxc_ipc::parcel::{fd, optional_fd};
+use runxc_protocol::{READY_PORT, SHARE_TAG};
+use runxc_spec::{Settings, VmResources};
+use runxc_sys::{fork, privileges, signals};
+use runxc_vmm::{Boot, Config, Machine, Paging, Share, Snapshot, Vm, Vsock};
+use serde::{Deserialize, Serialize};
+
+use crate::{Kernels, initramfs, install, jail, kernels};
+
+#[derive(Serialize, Deserialize)]
+pub struct VmSpec {
+    #[serde(with = "fd")]
+    kvm: File,
+    pub resources: VmResources,
+    pub source: Source,
+    #[serde(with = "optional_fd")]
+    pub kernel_log: Option<File>,
+    /// Without it, only the first holder can reach the monitor.
+    #[serde(with = "optional_fd")]
+    pub(crate) listener: Option<Listener>,
+}
+
+/// Where the contents of the VM come from.
+#[derive(Serialize, Deserialize)]
+pub enum Source {
+    Boot {
+        #[serde(with = "fd")]
+        kernel: File,
+        /// `None` if it is compiled into this program.
+        #[serde(with = "optional_fd")]
+        guest_init: Option<File>,
+    },
+    /// A file that [`Snapshot::open`] has checked.
+    Snapshot(#[serde(with = "fd")] File),
+    /// A snapshot that a launcher keeps in memory.
+    #[serde(skip)]
+    Template(Snapshot),
+    /// The batches of a migration.
+    Stream,
+}
+
+impl Source {
+    pub fn boot(resources: &VmResources, settings: &Settings) -> Result<Self> {
+        Ok(Self::Boot {
+            kernel: Kernels::new(settings)?
+                .find(&resources.boot.kernel)?
+                .open()?,
+            guest_init: install::open_guest_init()?,
+        })
+    }
+}
+
+impl VmSpec {
+    /// Fails if this host cannot run a VM.
+    pub fn new(resources: VmResources, source: Source) -> Result<Self> {
+        Ok(Self {
+            kvm: install::kvm()?,
+            resources,
+            source,
+            kernel_log: None,
+            listener: None,
+        })
+    }
+
+    /// Lets later commands reach the monitor.
+    pub fn listen(&mut self, socket: &Path) -> Result<()> {
+        self.listener = Some(Listener::bind(socket).context("cannot make the monitor's socket")?);
+        Ok(())
+    }
+
+    pub(crate) fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        let source = match &self.source {
+            Source::Boot { kernel, guest_init } => [Some(kernel), guest_init.as_ref()],
+            Source::Snapshot(file) => [Some(file), None],
+            Source::Template(snapshot) => [Some(snapshot.file()), None],
+            Source::Stream => [None, None],
+        };
+        let files = source
+            .into_iter()
+            .flatten()
+            .chain(&self.kernel_log)
+            .chain([&self.kvm]);
+        let listener = self.listener.iter().map(AsFd::as_fd);
+        files.map(AsFd::as_fd).chain(listener).collect()
+    }
+
+    /// Jails the process, and makes a VM that has yet to run. Also returns its snapshot.
+    pub(crate) fn build(self, tree: Option<(&str, OwnedFd)>) -> Result<(Vm, Option<Snapshot>)> {
+        fork::detach_as(c"runxc:monitor");
+        signals::unblock_all();
+        privileges::become_root().context("cannot become root of the user namespace")?;
+        let resources = &self.resources;
+        let jailed = jail::enter(&resources.rights, tree);
+        let own = jailed.context("cannot jail the monitor as process.user")?;
+        let small_pages = matches!(self.source, Source::Template(_));
+        let (boot, snapshot) = match self.source {
+            Source::Boot { kernel, guest_init } => {
+                let boot = Boot {
+                    kernel,
+                    initramfs: initramfs::with_init(install::guest_init(guest_init)?),
+                    command_line: resources.boot.command_line(),
+                    cpu: resources.boot.cpu(),
+                };
+                (Some(boot), None)
+            }
+            Source::Snapshot(file) => (None, Some(Snapshot::reopen(file)?)),
+            Source::Template(snapshot) => (None, Some(snapshot)),
+            Source::Stream => (None, None),
+        };
+        let machine = Machine::new(Config {
+            kvm: self.kvm,
+            boot,
+            vcpus: resources.largest().vcpus,
+            memory: resources.ram,
+            paging: Paging {
+                small_pages,
+                mergeable: resources.mergeable,
+            },
+            page_map: own.page_map,
+            share: Some(Share {
+                tag: SHARE_TAG.to_owned(),
+                root: "/".into(),
+                proc_self_fd: own.descriptors.into(),
+            }),
+            vsock: Vsock {
+                ready_port: Some(READY_PORT),
+                ..Vsock::default()
+            },
+            debug_log: self.kernel_log,
+        });
+        match machine.and_then(|machine| machine.with_mountinfo(own.mountinfo).start_paused()) {
+            Ok(vm) => Ok((vm, snapshot)),
+            Err(error @ runxc_vmm::Error::Kernel(_)) => {
+                let advice = kernels::advice(&resources.boot.kernel);
+                Err(Error::Failed(format!("{error}; {advice}")))
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! One interface of the namespace, joined to a device of the VM.
+
+use std::io;
+
+use runxc_netlink::Socket;
+use runxc_netlink::link::{self, Link};
+use runxc_protocol::Interface;
+
+use crate::local::Access;
+use crate::tc::{self, Action, Filters};
+use crate::{Doing, Error, Options, Vm, filters, tap};
+
+const MAX_TAP_MTU: u32 = 65521;
+
+pub struct Port {
+    pub slot: u8,
+    /// The index of the interface.
+    index: u32,
+    tap: Link,
+    inbound: Filters,
+    outbound: Filters,
+    access: Option<Access>,
+}
+
+fn filter_failure(name: &str) -> String {
+    format!(
+        "filter the frames of {name} (the host needs sch_ingress, cls_u32, act_mirred and act_gact)"
+    )
+}
+
+impl Port {
+    /// No frame passes until [`update`](Self::update).
+    pub fn open(
+        socket: &mut Socket,
+        taps: &tap::Factory,
+        vm: &dyn Vm,
+        link: &Link,
+    ) -> Result<Self, Error> {
+        let (fd, name) = taps.create().doing("make a tap with /dev/net/tun")?;
+        let links = link::list(socket).doing("list interfaces")?;
+        let tap = links.into_iter().find(|link| link.name == name);
+        let tap = tap.ok_or(io::ErrorKind::NotFound).doing("find a new tap")?;
+        // It would make the namespace talk to the guest. It fails on a host without IPv6.
+        let _ = socket.change(link::no_link_local(tap.index));
+        // A tap has a queue of its own.
+        let _ = socket.change(tc::no_queue(tap.index));
+        let inbound = Filters::new(socket, link.index).doing(filter_failure(&link.name))?;
+        let outbound = Filters::new(socket, tap.index).doing(filter_failure(&link.name))?;
+        let slot = vm.plug(fd, link.mac.unwrap_or_default());
+        Ok(Self {
+            slot: slot.doing(format!("give {} to the VM", link.name))?,
+            index: link.index,
+            tap,
+            inbound,
+            outbound,
+            access: None,
+        })
+    }
+
+    pub fn update(
+        &mut self,
+        socket: &mut Socket,
+        interface: &Interface,
+        access: Option<Access>,
+        options: Options,
+        has_resolver: bool,
+    ) -> Result<(), Error> {
+        let name = &interface.name;
+        let mut rules = access.as_ref().map(Access::rules).unwrap_or_default();
+        rules.extend(match options.allow_spoofing {
+            true => filters::outbound(self.index),
+            false => filters::guarded_outbound(Action::Redirect(self.index), interface),
+        });
+        self.outbound
+            .set(socket, rules)
+            .doing(filter_failure(name))?;
+
+        let mtu = interface.mtu.min(MAX_TAP_MTU);
+        if !self.tap.up || self.tap.mtu != mtu {
+            let change = link::set_up(self.tap.index, true).u32(libc::IFLA_MTU, mtu);
+            socket
+                .change(change)
+                .doing(format!("set up the tap of {name}"))?;
+            (self.tap.up, self.tap.mtu) = (true, mtu);
+        }
+        let rules = filters::inbound(self.tap.index, has_resolver);
+        self.inbound
+            .set(socket, rules)
+            .doing(filter_failure(name))?;
+
+        if access != self.access {
+            if let Some(old) = self.access.take() {
+                old.close(socket, &self.tap);
+            }
+            if let Some(new) = &access {
+                new.open(socket, &self.tap)
+                    .doing(format!("route local clients to {name}"))?;
+            }
+            self.access = access;
+        }
+        Ok(())
+    }
+}

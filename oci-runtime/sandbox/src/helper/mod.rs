@@ -1,0 +1,89 @@
+//! The processes that this program starts by executing itself again, and their entry point.
+//!
+//! A helper takes over before `main`, as runc's does. So a program that links this library needs no
+//! call to it at its start.
+
+mod clones;
+mod launcher;
+mod overlay;
+
+use std::panic::AssertUnwindSafe;
+
+use runxc_error::{Context, Result};
+use runxc_ipc::reexec;
+use runxc_monitor::jail;
+use runxc_sys::{fork, report};
+use rustix::process::Pid;
+use serde::{Deserialize, Serialize};
+
+pub use self::clones::{CLONE_NAME, CloneSpec};
+pub use self::launcher::{LauncherSpec, Placement};
+use crate::namespaces::ProcessNamespaces;
+use crate::proxy::ExecProxy;
+use crate::setup::SetupPeer;
+
+#[derive(Serialize, Deserialize)]
+pub enum Job {
+    Launcher(Box<LauncherSpec>),
+    Exec(Box<ExecProxy>, SetupPeer),
+    /// Takes a container's files out of a monitor's jail. Exits with an errno.
+    RemoveFromJail {
+        jail: ProcessNamespaces,
+        name: String,
+    },
+}
+
+impl Job {
+    /// `label` is for `ps`.
+    pub fn spawn(self, label: &str) -> Result<Pid> {
+        // The linker keeps the entry point of a library only if something refers to it.
+        std::hint::black_box(&ENTRY);
+        reexec::spawn(label, &self).context("cannot start a helper process")
+    }
+
+    fn run(self) -> u8 {
+        match self {
+            Self::Launcher(spec) => spec.run(),
+            Self::Exec(proxy, setup) => proxy.run(&setup),
+            Self::RemoveFromJail { jail, name } => {
+                let removed = jail.enter().and_then(|()| jail::detach(&name));
+                removed.map_or_else(
+                    |error| error.raw_os_error().unwrap_or(libc::EIO) as u8,
+                    |()| 0,
+                )
+            }
+        }
+    }
+}
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ENTRY: extern "C" fn() = enter;
+
+extern "C" fn enter() {
+    // SAFETY: getauxval has no preconditions.
+    let is_set_id = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
+    if !reexec::is_helper() {
+        return;
+    }
+    if is_set_id {
+        report::complain("a set-user-ID program cannot run containers: anyone could give it a job");
+        fork::exit(fork::FAILED);
+    }
+    // Only `ps` would notice a failure. The kernel has named this process "exe".
+    let _ = rustix::thread::set_name(c"runxc:helper");
+    // SAFETY: ignoring a signal runs no code. Nothing owns a descriptor yet.
+    let closed = unsafe {
+        libc::signal(libc::SIGPIPE, libc::SIG_IGN);
+        fork::close_range(3, u32::MAX)
+    };
+    match closed.and_then(|()| reexec::take_job::<Job>()) {
+        Ok(job) => fork::exit(
+            std::panic::catch_unwind(AssertUnwindSafe(|| job.run())).unwrap_or(fork::FAILED),
+        ),
+        Err(error) => {
+            report::complain(format_args!("a helper did not get its job: {error}"));
+            fork::exit(fork::FAILED)
+        }
+    }
+}

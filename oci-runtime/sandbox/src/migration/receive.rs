@@ -1,0 +1,103 @@
+//! The destination's side.
+
+use std::io::{Read, Write};
+
+use runxc_error::{Context, Error, Result};
+use runxc_monitor::{PageBuffer, TIME_LIMIT};
+use runxc_sys::trace;
+
+use super::wire::{self, Frame, Message, Offer, Wire};
+use crate::sandbox::Sandbox;
+
+/// A migration that is arriving.
+pub struct Incoming<'a> {
+    wire: Wire<Box<dyn Link + 'a>>,
+    /// The source's.
+    features: u64,
+    is_committed: bool,
+}
+
+trait Link: Read + Write {}
+
+impl<L: Read + Write> Link for L {}
+
+impl<'a> Incoming<'a> {
+    /// `link` must time out by itself.
+    pub fn new(link: impl Read + Write + 'a) -> Self {
+        Self {
+            wire: Wire::new(Box::new(link)),
+            features: 0,
+            is_committed: false,
+        }
+    }
+
+    pub fn read_offer(&mut self) -> Result<Offer> {
+        let offer = greet(&mut self.wire)?;
+        self.features = offer.features;
+        Ok(*offer)
+    }
+
+    /// Tells the source whether the container runs here.
+    pub fn answer<T>(mut self, outcome: &Result<T>) {
+        let told = self.wire.send(&match outcome {
+            Ok(_) => Message::Running,
+            Err(error) if self.is_committed => Message::Failed(error.to_string()),
+            Err(error) => Message::Refused(error.to_string()),
+        });
+        if let (Ok(_), Err(error)) = (outcome, told) {
+            log::warn!("the container runs here, but its source may not know: {error}");
+        }
+    }
+}
+
+fn greet(wire: &mut Wire<impl Read + Write>) -> Result<Box<Offer>> {
+    match wire.message()? {
+        Message::Version(wire::VERSION) => wire.send(&Message::Ready)?,
+        Message::Version(other) => {
+            let reason = format!("this runxc speaks version {}", wire::VERSION);
+            return Err(Error::refused(
+                format!("version {other} of the protocol"),
+                reason,
+            ));
+        }
+        _ => return Err(wire::unexpected()),
+    }
+    match wire.message()? {
+        Message::Offer(offer) => Ok(offer),
+        _ => Err(wire::unexpected()),
+    }
+}
+
+impl Sandbox {
+    /// Fills the VM from a migration. Returns once the source has said that it may run here.
+    pub fn receive(&self, incoming: &mut Incoming) -> Result<()> {
+        let (monitor, wire) = (self.connect(TIME_LIMIT)?, &mut incoming.wire);
+        let buffer = PageBuffer::new().context("cannot make a buffer")?;
+        wire.send(&match incoming.features & wire::SECTIONS {
+            0 => Message::Ready,
+            features => Message::Accepted { features },
+        })?;
+        let (mut is_first, mut is_filled) = (true, false);
+        loop {
+            let wants_answer = match wire.receive()? {
+                Frame::Batch(batch) if !is_filled => {
+                    is_filled = monitor.deliver(&buffer, batch)?;
+                    if is_filled {
+                        trace::step("VM filled");
+                    }
+                    std::mem::take(&mut is_first) || is_filled
+                }
+                Frame::Message(Message::Sync) => true,
+                Frame::Message(Message::Go) if is_filled => {
+                    trace::step("move committed");
+                    incoming.is_committed = true;
+                    return Ok(());
+                }
+                _ => return Err(wire::unexpected()),
+            };
+            if wants_answer {
+                wire.send(&Message::Ready)?;
+            }
+        }
+    }
+}

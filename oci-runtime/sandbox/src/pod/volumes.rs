@@ -1,0 +1,51 @@
+//! A Kubernetes pod's emptyDir volumes. Its containers meet there through sockets, locks and
+//! shared mappings, which work only within one mount of the guest. So each such volume is given to
+//! the VM once, beside the containers' trees, and stays until the VM ends.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use runxc_protocol::{Container, MountSource};
+use runxc_spec::{HostMount, Plan};
+
+use crate::sandbox::Sandbox;
+
+const KUBELETS_DIR: &str = "kubernetes.io~empty-dir";
+
+impl Sandbox {
+    /// Points `guest` at the common volumes. Returns those that the jail lacks, with their names.
+    pub fn share_volumes(&self, plan: &Plan, guest: &mut Container) -> Vec<(PathBuf, String)> {
+        let mut new: Vec<(PathBuf, String)> = Vec::new();
+        let restricted = [&plan.guest.masked_paths[..], &plan.guest.read_only_paths].concat();
+        for (step, mount) in plan.rootfs.mounts.iter().zip(&mut guest.mounts) {
+            let HostMount::Volume {
+                source, read_only, ..
+            } = step
+            else {
+                continue;
+            };
+            let is_plain = source.parent().is_some_and(|p| p.ends_with(KUBELETS_DIR))
+                && !restricted
+                    .iter()
+                    .any(|path| Path::new(path).starts_with(&mount.destination));
+            let Some(dir) = source
+                .metadata()
+                .ok()
+                .filter(|found| is_plain && found.is_dir())
+            else {
+                continue;
+            };
+            let name = format!("volume-{}-{}", dir.dev(), dir.ino());
+            let is_there = new.iter().any(|(_, other)| *other == name)
+                || Path::new(&format!("/proc/{}/root/{name}", self.monitor.pid)).exists();
+            match (is_there, read_only) {
+                // The VM gets no right to write that none of its containers has.
+                (false, Some(_)) => continue,
+                (false, None) => new.push((source.clone(), name.clone())),
+                (true, _) => {}
+            }
+            mount.source = MountSource::Share(name);
+        }
+        new
+    }
+}

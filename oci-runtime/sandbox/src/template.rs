@@ -1,0 +1,229 @@
+//! Many sandboxes from one warm container, at the least cost: no engine, no record and no proxy.
+//!
+//! The caller talks to the guests itself, from any thread, and all of them end when it does.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+
+use runxc_error::{Context, Error, Result, Status};
+use runxc_ipc::messages::launcher;
+use runxc_monitor::{Client, Source, TIME_LIMIT, VmSpec, call, clock};
+use runxc_network::Bridge;
+use runxc_protocol::{self as protocol, Descriptor, Request, Session};
+use runxc_spec::hooks::Stage;
+use runxc_spec::{Plan, Settings, UserNamespace, VmResources, json};
+use runxc_sys::{lock, privileges};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::cgroup::Cgroup;
+use crate::clone_guard::{CloneGuard, Family, write_back};
+use crate::helper::{CLONE_NAME, CloneSpec, Placement};
+use crate::launcher::Launcher;
+use crate::proxy::attachment;
+use crate::sandbox::{Member, Network, Sandbox};
+
+/// [`boot`](Self::boot) it once, [`keep`](Self::keep) that VM when it is warm, and then
+/// [`spawn`](Self::spawn) clones.
+pub struct Template {
+    family: Arc<Family>,
+    guest: protocol::Container,
+    resources: VmResources,
+}
+
+impl Template {
+    /// `config` is the text of a config.json, and `scratch` how many bytes each VM may write to its
+    /// root.
+    pub fn start(config: &[u8], bundle: &Path, scratch: u64) -> Result<Arc<Self>> {
+        if !privileges::is_host_root() {
+            return Err(Error::Failed("only root can make clones".into()));
+        }
+        let settings = Settings::load()?;
+        let plan = Plan::new(json::parse(config, "config.json")?, bundle, &settings)?;
+        if Stage::ALL
+            .iter()
+            .any(|stage| !stage.of(&plan.hooks).is_empty())
+            || !matches!(plan.namespaces.user, UserNamespace::Inherited)
+        {
+            let reason = "clones have no engine";
+            return Err(Error::refused("a hook or a user namespace", reason));
+        }
+        let resources = VmResources::of(&plan, &settings)?;
+        let mut guest = plan.for_guest(CLONE_NAME, &resources)?;
+        let streams = [Descriptor::Null, Descriptor::Output, Descriptor::SameAs(1)];
+        guest.process.stdio.descriptors = streams.into();
+
+        let vm = VmSpec::new(resources.clone(), Source::boot(&resources, &settings)?)?;
+        let has_writable_volume = plan.has_writable_volume();
+        let placement = Placement::Clones(Box::new(CloneSpec {
+            rootfs: plan.rootfs,
+            guest: plan.guest,
+            resources: plan.resources,
+            scratch,
+        }));
+        let launcher = Launcher::spawn(
+            guest.hostname.as_deref().unwrap_or(CLONE_NAME),
+            Some(vm),
+            placement,
+        )?;
+        launcher.enter_namespaces(&plan.namespaces.user)?;
+        let family = Arc::new(Family {
+            launcher,
+            running: Default::default(),
+            has_writable_volume,
+        });
+        Ok(Arc::new(Self {
+            family,
+            guest,
+            resources,
+        }))
+    }
+
+    /// Boots the VM that is to become the template, and starts its command. The output of this and
+    /// of each clone goes to the caller's stderr, and `on_end` hears why it ended.
+    pub fn boot(
+        self: &Arc<Self>,
+        bridge: Option<&Arc<Bridge>>,
+        on_end: impl FnOnce(String) + Send + 'static,
+    ) -> Result<Sandbox> {
+        let family = Arc::downgrade(&self.family);
+        let running = |family: Arc<Family>| lock(&family.running).values().cloned().collect();
+        clock::follow(move || family.upgrade().map(running).unwrap_or_default())?;
+        let (mut sandbox, monitor) = self.start_sandbox()?;
+        monitor.hold()?;
+        sandbox.network = join(&monitor, bridge)?;
+        let create = || Ok(Request::Create(Box::new(self.guest.clone())));
+        self.attend(sandbox.serial, &monitor, create, on_end)?;
+        let id = CLONE_NAME.into();
+        call(&mut monitor.guest(TIME_LIMIT)?, &Request::Start { id })?;
+        Ok(sandbox)
+    }
+
+    /// Ends the booted VM, and keeps its memory and files for the clones.
+    pub fn keep(&self, booted: Sandbox) -> Result<()> {
+        let file = memfd_create("snapshot", MemfdFlags::CLOEXEC);
+        let file = File::from(file.context("cannot make a template")?);
+        let suspended = booted.suspend()?;
+        suspended.save(&file, Vec::new())?;
+        lock(&self.family.running).clear();
+        let kept = self
+            .family
+            .launcher
+            .call(&launcher::Request::KeepSnapshot, Some(file.as_fd()));
+        kept.map(drop)
+    }
+
+    /// A clone of the template, with a hostname of its own that ends in its serial number.
+    pub fn spawn(
+        self: &Arc<Self>,
+        bridge: Option<&Arc<Bridge>>,
+        on_end: impl FnOnce(String) + Send + 'static,
+    ) -> Result<Sandbox> {
+        let (mut sandbox, monitor) = self.start_sandbox()?;
+        sandbox.load()?;
+        monitor.resume()?;
+        sandbox.network = join(&monitor, bridge)?;
+        let stem = self.guest.hostname.as_deref().unwrap_or(CLONE_NAME);
+        let hostname = format!(
+            "{}-{}",
+            &stem[..stem.floor_char_boundary(42)],
+            sandbox.serial
+        );
+        let attach = || attachment(CLONE_NAME.into(), Some(hostname));
+        self.attend(sandbox.serial, &monitor, attach, on_end)?;
+        Ok(sandbox)
+    }
+
+    fn start_sandbox(&self) -> Result<(Sandbox, Arc<Client>)> {
+        let mut sandbox = Sandbox::start(&self.family.launcher, self.resources.clone())?;
+        sandbox.guard = Some(CloneGuard {
+            family: self.family.clone(),
+            serial: sandbox.serial,
+        });
+        sandbox.containers.push(Member {
+            name: CLONE_NAME.into(),
+            status: Status::Running,
+            proxy: None,
+            // The launcher looks after it.
+            cgroup: Cgroup::default(),
+            network_socket: PathBuf::new(),
+        });
+        let monitor = sandbox.connect(TIME_LIMIT)?;
+        Ok((sandbox, monitor))
+    }
+
+    /// Makes the request that keeps the container alive, and copies its output from then on.
+    fn attend(
+        &self,
+        serial: u64,
+        monitor: &Arc<Client>,
+        request: impl FnOnce() -> Result<Request>,
+        on_end: impl FnOnce(String) + Send + 'static,
+    ) -> Result<()> {
+        let mut connection = monitor.guest(TIME_LIMIT)?;
+        call(&mut connection, &request()?).map_err(|error| monitor.explain(error))?;
+        lock(&self.family.running).insert(serial, monitor.clone());
+        let monitor = Arc::downgrade(monitor);
+        let attend = || {
+            let mut session = Session::new(connection)?;
+            session.output(1, Log)?;
+            thread::Builder::new().spawn(move || {
+                on_end(match session.wait(|| {}) {
+                    Ok(exit) => format!("its command exited with status {}", exit.status()),
+                    Err(_) => match monitor.upgrade().as_deref().and_then(Client::exit) {
+                        Some(exit) => format!("its VM ended: {}", Error::from(exit)),
+                        None => "its VM ended".to_owned(),
+                    },
+                });
+            })
+        };
+        attend().map(drop).context("cannot start a thread")
+    }
+
+    /// Kills every VM, and returns once nothing is left of them.
+    pub fn close(&self) -> Result<()> {
+        let running = std::mem::take(&mut *lock(&self.family.running));
+        if self.family.has_writable_volume {
+            running.values().for_each(|vm| write_back(vm));
+        }
+        self.family
+            .launcher
+            .call(&launcher::Request::Close, None)
+            .map(drop)
+    }
+
+    /// Whether no clone can be made any more, because the launcher has ended.
+    pub fn is_lost(&self) -> bool {
+        self.family.launcher.is_lost()
+    }
+}
+
+fn join(monitor: &Client, bridge: Option<&Arc<Bridge>>) -> Result<Network> {
+    let Some(bridge) = bridge else {
+        return Ok(Network::Private);
+    };
+    let lease = bridge.lease().map_err(Error::flatten)?;
+    let network = lease.connect(monitor).map_err(Error::flatten)?;
+    call(
+        &mut monitor.guest(TIME_LIMIT)?,
+        &Request::SetNetwork(network),
+    )?;
+    Ok(Network::Bridge(lease))
+}
+
+/// Stderr, whose failure is no reason to break the command's pipe.
+struct Log;
+
+impl Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let _ = io::stderr().write_all(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,306 @@
+//! `linux.resources`: the size of the VM, and the limits inside it.
+
+use std::collections::BTreeMap;
+
+use oci_spec::runtime::LinuxResources;
+use runxc_error::{Error, Result};
+use runxc_protocol::{Limit, Resources};
+use serde::{Deserialize, Serialize};
+
+use crate::Settings;
+use crate::values::MAX_VCPUS;
+
+const MIB: u64 = 1 << 20;
+/// What a VM offers its containers when the first one has no limit.
+const DEFAULT_MEMORY: u64 = 2048 * MIB;
+const DEFAULT_MAX_VCPUS: u64 = 8;
+const DEFAULT_PERIOD: u64 = 100_000;
+
+/// The limits that concern the guest. `None` is "not given".
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Limits {
+    pub memory: Option<Limit>,
+    pub pids: Option<Limit>,
+    pub cpu_quota: Option<Limit>,
+    pub cpu_period: Option<u64>,
+    pub cpu_weight: Option<u64>,
+    /// How many CPUs the cpuset has.
+    cpuset: Option<u64>,
+    oom_group: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct VmSize {
+    pub vcpus: u8,
+    /// The bytes that the containers can use together.
+    pub capacity: u64,
+}
+
+impl Limits {
+    pub fn parse(resources: &LinuxResources) -> Result<Self> {
+        let mut limits = Self::default();
+        if let Some(memory) = resources.memory() {
+            limits.memory = limit("memory.limit", memory.limit())?;
+            if memory.disable_oom_killer() == Some(true) {
+                log::warn!("linux.resources.memory.disableOOMKiller has no effect in the guest");
+            }
+        }
+        if let Some(pids) = resources.pids() {
+            limits.pids = limit("pids.limit", Some(pids.limit().max(-1)))?;
+        }
+        if let Some(cpu) = resources.cpu() {
+            limits.cpu_quota = limit("cpu.quota", cpu.quota())?;
+            limits.cpu_period = cpu.period().filter(|&period| period > 0);
+            limits.cpu_weight = cpu.shares().filter(|&shares| shares > 0).map(weight);
+            limits.cpuset = count_cpus("cpu.cpus", cpu.cpus().as_deref().unwrap_or_default())?;
+        }
+        for (file, value) in resources.unified().iter().flatten() {
+            limits.set_unified(file, value.trim())?;
+        }
+        Ok(limits)
+    }
+
+    /// containerd gives a pod's first container the sums of its containers' limits.
+    pub fn of_pod(annotations: &BTreeMap<String, String>) -> Result<Self> {
+        let number = |name: &str| {
+            let key = format!("io.kubernetes.cri.sandbox-{name}");
+            let parsed = annotations
+                .get(&key)
+                .map(|text| text.parse::<i64>())
+                .transpose();
+            let parsed = parsed.map_err(|error| Error::invalid(format!("annotation {key}"), error));
+            Ok::<_, Error>(parsed?.filter(|&number| number > 0).map(i64::unsigned_abs))
+        };
+        Ok(Self {
+            memory: number("memory")?.map(Limit::At),
+            cpu_quota: number("cpu-quota")?.map(Limit::At),
+            cpu_period: number("cpu-period")?,
+            ..Self::default()
+        })
+    }
+
+    fn set_unified(&mut self, file: &str, value: &str) -> Result<()> {
+        let field = format!("unified[{file:?}]");
+        let number = |text: &str| match text.parse() {
+            _ if text == "max" => Ok(Some(-1)),
+            Ok(number) => Ok(Some(number)),
+            Err(_) => Err(invalid(&field, format!("{text:?} is not a number"))),
+        };
+        match file {
+            "memory.max" => self.memory = limit(&field, number(value)?)?,
+            "pids.max" => self.pids = limit(&field, number(value)?)?,
+            "memory.oom.group" => self.oom_group = Some(value == "1"),
+            "cpuset.cpus" => self.cpuset = count_cpus(&field, value)?,
+            "cpu.max" => {
+                let (quota, period) = value.split_once(' ').unwrap_or((value, "100000"));
+                self.cpu_quota = limit(&field, number(quota)?)?;
+                self.cpu_period = number(period)?.and_then(|period| period.try_into().ok());
+            }
+            _ if file.contains('/') || !file.contains('.') || file.starts_with('.') => {
+                return Err(invalid(&field, "it is not the name of a cgroup file"));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub fn for_guest(&self) -> Resources {
+        Resources {
+            memory: self.memory,
+            pids: self.pids,
+            cpu_quota: self.cpu_quota,
+            cpu_period: self.cpu_period,
+            cpu_weight: self.cpu_weight,
+            cpus: None,
+            oom_group: self.oom_group,
+        }
+    }
+
+    pub fn memory_bytes(&self) -> Option<u64> {
+        bound(self.memory)
+    }
+
+    /// How many CPUs the limits let the container keep busy.
+    fn cpus(&self) -> Option<u64> {
+        let period = self.cpu_period.unwrap_or(DEFAULT_PERIOD).max(1);
+        let by_quota = bound(self.cpu_quota).map(|quota| quota.div_ceil(period));
+        by_quota.into_iter().chain(self.cpuset).min()
+    }
+}
+
+impl VmSize {
+    pub fn for_limits(limits: &Limits, settings: &Settings) -> Self {
+        let cpus = rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count());
+        let system = rustix::system::sysinfo();
+        Self::on_host(
+            limits,
+            settings,
+            cpus.into(),
+            system.totalram * u64::from(system.mem_unit),
+        )
+    }
+
+    fn on_host(limits: &Limits, settings: &Settings, host_cpus: u64, host_memory: u64) -> Self {
+        let vcpus = limits
+            .cpus()
+            .or(settings.vcpus)
+            .unwrap_or(DEFAULT_MAX_VCPUS)
+            .min(host_cpus);
+        let default = settings
+            .memory
+            .unwrap_or(DEFAULT_MEMORY.min(host_memory / 2));
+        let capacity = limits.memory_bytes().unwrap_or(default).min(host_memory);
+        Self {
+            vcpus: vcpus.clamp(1, MAX_VCPUS) as u8,
+            capacity: capacity.next_multiple_of(2 * MIB),
+        }
+    }
+
+    /// This size with the limits that are given, and at most `ceiling`.
+    pub fn changed_by(self, limits: &Limits, ceiling: Self) -> Self {
+        let most = Settings {
+            memory: Some(ceiling.capacity),
+            vcpus: Some(ceiling.vcpus.into()),
+            ..Settings::default()
+        };
+        let wanted = Self::on_host(limits, &most, ceiling.vcpus.into(), ceiling.capacity);
+        let names_cpus = limits.cpu_quota.is_some() || limits.cpuset.is_some();
+        Self {
+            vcpus: if names_cpus { wanted.vcpus } else { self.vcpus },
+            capacity: limits.memory.map_or(self.capacity, |_| wanted.capacity),
+        }
+    }
+
+    /// The size for these limits, as far as this host has it.
+    pub fn at_most(vcpus: u64, memory: u64) -> Self {
+        let settings = Settings {
+            memory: Some(memory),
+            vcpus: Some(vcpus),
+            ..Settings::default()
+        };
+        Self::for_limits(&Limits::default(), &settings)
+    }
+
+    /// The guest's RAM: the capacity, the kernel and guest-init, and what grows with the size.
+    pub fn ram(self) -> u64 {
+        let overhead = 40 * MIB + self.capacity / 32 + u64::from(self.vcpus) * MIB;
+        (self.capacity + overhead).next_multiple_of(2 * MIB)
+    }
+
+    /// The limit of the host's cgroup: the RAM, runxc's own processes, and the file server's
+    /// record of each file in the guest's cache, which grows with the RAM.
+    pub fn host_memory(self) -> u64 {
+        (self.ram() + self.ram() / 4 + 32 * MIB).next_multiple_of(MIB)
+    }
+
+    /// Says what in `limits` is more than this VM has.
+    pub fn shortfall(self, limits: &Limits) -> Option<(&'static str, String)> {
+        let wanted = Self::for_limits(limits, &Settings::default());
+        if limits.memory_bytes().is_some() && wanted.capacity > self.capacity {
+            let reason = format!("the VM has room for {} MiB", self.capacity / MIB);
+            return Some(("a higher memory limit", reason));
+        }
+        (limits.cpus().is_some() && wanted.vcpus > self.vcpus).then(|| {
+            (
+                "a higher CPU limit",
+                format!("the VM has {} vCPU", self.vcpus),
+            )
+        })
+    }
+}
+
+fn invalid(field: &str, problem: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("linux.resources.{field}"), problem)
+}
+
+fn bound(limit: Option<Limit>) -> Option<u64> {
+    match limit? {
+        Limit::At(value) => Some(value),
+        Limit::Unlimited => None,
+    }
+}
+
+fn limit(field: &str, value: Option<i64>) -> Result<Option<Limit>> {
+    match value {
+        None | Some(0) => Ok(None),
+        Some(-1) => Ok(Some(Limit::Unlimited)),
+        Some(value @ 1..) => Ok(Some(Limit::At(value as u64))),
+        Some(value) => Err(invalid(field, format!("{value} is negative"))),
+    }
+}
+
+/// Maps cgroup v1's shares, 2 to 262144, onto v2's weights, 1 to 10000.
+fn weight(shares: u64) -> u64 {
+    1 + (shares.clamp(2, 262_144) - 2) * 9999 / 262_142
+}
+
+fn count_cpus(field: &str, list: &str) -> Result<Option<u64>> {
+    let mut cpus = std::collections::BTreeSet::new();
+    for range in list
+        .split(',')
+        .map(str::trim)
+        .filter(|range| !range.is_empty())
+    {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        match (first.parse::<u16>(), last.parse::<u16>()) {
+            (Ok(first), Ok(last)) if first <= last => cpus.extend(first..=last),
+            _ => return Err(invalid(field, format!("{list:?} is not a list of CPUs"))),
+        }
+    }
+    Ok(Some(cpus.len() as u64).filter(|&count| count > 0))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn size(resources: Value) -> (u8, u64) {
+        let limits = Limits::parse(&serde_json::from_value(resources).unwrap()).unwrap();
+        let size = VmSize::on_host(&limits, &Settings::default(), 16, 8192 * MIB);
+        (size.vcpus, size.capacity / MIB)
+    }
+
+    #[test]
+    fn a_resize_changes_what_is_named_up_to_the_ceiling() {
+        let [now, ceiling] = [(1, 128), (4, 1024)].map(|(vcpus, mib)| VmSize {
+            vcpus,
+            capacity: mib * MIB,
+        });
+        let resized = |resources| {
+            let limits = Limits::parse(&serde_json::from_value(resources).unwrap()).unwrap();
+            let size = now.changed_by(&limits, ceiling);
+            (size.vcpus, size.capacity / MIB)
+        };
+        assert_eq!(resized(json!({"memory": {"limit": 512 * MIB}})), (1, 512));
+        assert_eq!(resized(json!({"cpu": {"quota": 250_000}})), (3, 128));
+        assert_eq!(
+            resized(json!({"memory": {"limit": -1}, "cpu": {"quota": -1}})),
+            (4, 1024)
+        );
+    }
+
+    #[test]
+    fn the_vm_follows_the_limits() {
+        assert_eq!(size(json!({})), (8, 2048));
+        assert_eq!(
+            size(json!({"memory": {"limit": -1}, "cpu": {"quota": -1}})),
+            (8, 2048)
+        );
+        assert_eq!(size(json!({"memory": {"limit": 64 * MIB}})), (8, 64));
+        assert_eq!(size(json!({"memory": {"limit": i64::MAX}})), (8, 8192));
+        assert_eq!(size(json!({"cpu": {"quota": 50_000}})).0, 1);
+        assert_eq!(
+            size(json!({"cpu": {"quota": 15_000, "period": 10_000}})).0,
+            2
+        );
+        assert_eq!(size(json!({"cpu": {"quota": 9_000_000}})).0, 16);
+        assert_eq!(
+            size(json!({"cpu": {"quota": 900_000, "cpus": "0-1,1,7"}})).0,
+            3
+        );
+        let unified = json!({"cpu.max": "200000 100000", "memory.max": "134217728"});
+        assert_eq!(size(json!({"unified": unified})), (2, 128));
+    }
+}

@@ -1,0 +1,53 @@
+//! The names and values that annotations and the settings have in common.
+
+pub const ABOM: &str = "io.runxc.abom";
+pub const CPU: &str = "io.runxc.cpu";
+pub const KERNEL: &str = "io.runxc.kernel";
+pub const MAX_CPUS: &str = "io.runxc.max-cpus";
+pub const MAX_MEMORY: &str = "io.runxc.max-memory";
+pub const MERGE: &str = "io.runxc.merge-pages";
+pub const MODE: &str = "io.runxc.mode";
+pub const SECCOMP: &str = "io.runxc.seccomp";
+
+/// Every annotation that runxc accepts under its prefix.
+pub const ANNOTATIONS: [&str; 8] = [
+    ABOM, CPU, KERNEL, MAX_CPUS, MAX_MEMORY, MERGE, MODE, SECCOMP,
+];
+pub const MODES: [&str; 2] = ["ring0", "ring3"];
+pub const ABOM_CHOICES: [&str; 3] = ["on", "off", "eager"];
+pub const MAX_VCPUS: u64 = 64;
+
+pub fn one_of(value: &str, words: &[&str]) -> Result<String, String> {
+    match words.contains(&value) {
+        true => Ok(value.to_owned()),
+        false => Err(format!("{value:?} is none of {}", words.join(", "))),
+    }
+}
+
+pub fn check_kernel_name(text: &str) -> Result<(), String> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    if (1..=64).contains(&text.len()) && !text.starts_with('.') && text.chars().all(allowed) {
+        return Ok(());
+    }
+    Err(format!(
+        "{text:?} is not the name of a kernel, which has 1 to 64 letters, digits and `._-`, and no dot first"
+    ))
+}
+
+/// Reads a size such as `512m` or `1.5GiB`. The units are binary.
+pub fn parse_size(text: &str) -> Option<u64> {
+    let lower = text.to_lowercase();
+    let digits = lower.trim_end_matches(char::is_alphabetic);
+    let unit = lower[digits.len()..]
+        .trim_end_matches('b')
+        .trim_end_matches('i');
+    let power = ["", "k", "m", "g", "t"]
+        .iter()
+        .position(|known| *known == unit)?;
+    let number = digits
+        .trim_end()
+        .parse::<f64>()
+        .ok()
+        .filter(|number| *number >= 0.0)?;
+    Some((number * 1024_f64.powi(power as i32)) as u64)
+}

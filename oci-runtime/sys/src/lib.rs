@@ -1,0 +1,51 @@
+//! Thin, safe layers over Linux.
+
+pub mod beneath;
+mod file_id;
+pub mod fork;
+pub mod mount;
+pub mod privileges;
+pub mod process;
+pub mod report;
+pub mod signals;
+pub mod trace;
+
+use std::fs::File;
+use std::io;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+pub use file_id::FileId;
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+
+/// How long a server waits after an error such as a lack of descriptors, which lasts a while.
+pub const BACK_OFF: Duration = Duration::from_millis(100);
+
+/// Turns the result of a libc call that sets errno into a `Result`.
+pub fn checked(result: impl Into<i64>) -> io::Result<i64> {
+    match result.into() {
+        -1 => Err(io::Error::last_os_error()),
+        value => Ok(value),
+    }
+}
+
+pub fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    let flags = rustix::rand::GetRandomFlags::empty();
+    rustix::rand::getrandom(&mut bytes, flags)?;
+    Ok(bytes)
+}
+
+/// Memory to share with a monitor, which cannot make it grow.
+pub fn sealed_memory(name: &str, size: usize) -> io::Result<File> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = File::from(memfd_create(name, flags)?);
+    file.set_len(size as u64)?;
+    fcntl_add_seals(&file, SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// Ignores poisoning: the threads that clean up after a panic still need their locks.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

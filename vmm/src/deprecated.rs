@@ -1,0 +1,4 @@
+//! Names from earlier releases.
+
+#[deprecated = "use `InitramfsPart`"]
+pub type Piece = crate::InitramfsPart;
