@@ -82,7 +82,8 @@ fn version_1_is_written_and_read_as_the_fixture_has_it() {
 #[test]
 fn version_2_has_the_same_layout() {
     let written = write(&batch_in(Format::V2)).unwrap();
-    assert_eq!(written[8..16], [2, 0, 0, 0, 0, 0, 0, 0]);
+    // The version, and the index's CRC-32 begun from 1.
+    assert_eq!(written[8..16], [2, 0, 0, 0, 0x09, 0xa7, 0xfc, 0x6c]);
     assert!(written[16..] == golden()[16..]);
     assert_eq!(open(&written).unwrap().format, Format::V2);
     assert_eq!(open(&golden()).unwrap().format, Format::V1);
