@@ -3,7 +3,7 @@
 use std::io::stdin;
 
 use runxc_error::{Context, Result};
-use runxc_sys::{fork, report, signals};
+use runxc_sys::{fork, signals};
 use rustix::process::{self, Pid, WaitOptions};
 use rustix::termios::{self, OptionalActions, Termios};
 
@@ -29,7 +29,7 @@ impl Foreground {
             if let Some((_, status)) = ended.context("cannot wait for the container")? {
                 // It passes on every signal that it can catch, and reports its own faults.
                 if let Some(signal) = status.terminating_signal().map(signals::Name) {
-                    report::complain(format_args!("the proxy was killed by {signal}"));
+                    log::error!("the proxy was killed by {signal}");
                 }
                 return Ok(fork::shell_status(status));
             }
