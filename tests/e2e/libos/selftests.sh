@@ -16,6 +16,17 @@ if [ -e execveat ]; then
 	install -m 644 execveat execveat.denatured
 fi
 
+# Whether the failure in `output` is one that ring 3 has too, now and then.
+is_by_chance() {
+	case $1 in
+	# They give their threads 10 ms, which a busy host can miss.
+	futex*) true ;;
+	# QEMU sets EFLAGS.RF in the frame of an INT3 that an interrupt came just before.
+	sigreturn*) grep -q 'mismatch: requested 0x\(...\); got 0x10\1$' output ;;
+	*) false ;;
+	esac
+}
+
 while read -r name arguments; do
 	case $name in
 	# As root it insists on hugetlbfs.
@@ -24,12 +35,11 @@ while read -r name arguments; do
 	syscall_numbering | futex_wait | futex_requeue | breakpoint_test | seccomp_bpf) wrapper='taskset 1' ;;
 	*) wrapper= ;;
 	esac
-	# The futex tests give their threads 10 ms, which a busy host can miss in any mode.
 	for _ in 1 2 3 4 5; do
 		# shellcheck disable=SC2086 # Each is a list of words.
 		timeout -s KILL 300 $wrapper "./$name" $arguments </dev/null >output 2>&1
 		status=$?
-		if [ $status = 0 ] || [ "${name#futex}" = "$name" ]; then break; fi
+		if [ $status = 0 ] || ! is_by_chance "$name"; then break; fi
 	done
 	cat output
 	printf '\n== %s %s\n' "$name" "$status"
