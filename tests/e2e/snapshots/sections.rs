@@ -37,7 +37,7 @@ fn a_missing_device_and_an_optional_section_are_accepted_and_a_required_one_is_n
     let mut running = container.spawn();
     running.wait_for("ready");
     container.command(&["checkpoint"]).run().ok();
-    running.wait();
+    running.wait().exits_with(137);
     let path = container.bundle().join("checkpoint/runxc.snapshot");
     let restore = |edit: &dyn Fn(&mut Sections), snapshot: &[u8]| {
         fs::write(&path, edited(snapshot, edit)).unwrap();

@@ -43,13 +43,15 @@ fn rustfmt() -> Result<()> {
 
 fn clippy() -> Result<()> {
     require_component("clippy", "clippy")?;
-    // `--all-targets` would leave out the end-to-end tests, which plain `cargo test` does not run.
-    let targets = "--lib --bins --examples --tests --benches --test e2e";
-    cargo()
-        .args(["clippy", "--quiet", "--workspace", "--no-default-features"])
-        .args(targets.split(' '))
-        .args(["--", "--deny", "warnings"])
-        .run()
+    // The end-to-end tests have `test = false`. Cargo's groups of targets leave such a test out,
+    // even when it is named beside them.
+    for targets in ["--all-targets", "--test=e2e"] {
+        cargo()
+            .args(["clippy", "--quiet", "--workspace", "--no-default-features"])
+            .args([targets, "--", "--deny", "warnings"])
+            .run()?;
+    }
+    Ok(())
 }
 
 fn shellcheck() -> Result<()> {
