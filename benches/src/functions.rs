@@ -51,7 +51,13 @@ pub fn run(selection: &Selection) -> Vec<Table> {
                 from_clones(&container, |column, cost| {
                     costs.add(row, column, cost / 1e6)
                 });
-                costs.add(row, "Cold start", from_cold(container) / 1e6);
+                let network = Network::create();
+                let container = container.namespace("network", network.server_namespace());
+                // The first start also loads the host's network modules.
+                from_cold(&container, &network);
+                for _ in 0..meter::rounds() {
+                    costs.add(row, "Cold start", from_cold(&container, &network) / 1e6);
+                }
             });
         }
     }
@@ -84,9 +90,7 @@ fn from_clones(container: &Container, mut add: impl FnMut(&str, f64)) {
 }
 
 /// From `runxc run` to the first answer.
-fn from_cold(container: Container) -> f64 {
-    let network = Network::create();
-    let container = container.namespace("network", network.server_namespace());
+fn from_cold(container: &Container, network: &Network) -> f64 {
     let mut command = container.command(&["run"]);
     let (mut runtime, cost) = meter::measure(|| {
         let mut runtime = command.stdout(Stdio::piped()).spawn().unwrap();
