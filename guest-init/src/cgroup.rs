@@ -24,6 +24,15 @@ pub fn enable_controllers() -> Result<()> {
     sys::set(root.join("cgroup.subtree_control"), changes.join(" "))
 }
 
+/// What the present containers have used.
+pub fn cpu_time_of_all() -> io::Result<Duration> {
+    let entries = fs::read_dir(ROOT)?.flatten();
+    let groups = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    let texts = groups.filter_map(|group| fs::read_to_string(group.path().join("cpu.stat")).ok());
+    let total = texts.map(|text| counter(&text, "usage_usec")).sum();
+    Ok(Duration::from_micros(total))
+}
+
 /// Removed when dropped.
 pub struct Cgroup(PathBuf);
 

@@ -8,24 +8,29 @@ use runxc_protocol::Identity;
 
 use crate::container::Container;
 use crate::sys::{self, check};
-use crate::{clock, network};
+use crate::{clock, network, page_cache};
 
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 
 pub fn assume(container: &Container, identity: &Identity) -> Result<()> {
     clock::set(identity.now)?;
-    reseed(&identity.seed).context("renew the kernel's randomness")?;
+    reseed(&identity.seed)?;
     if let Some(name) = &identity.hostname {
         container.rename(name)?;
     }
+    sys::log_failure("measure the page cache", page_cache::note_restore());
     // Its neighbours find it anyway, when they next ask.
     sys::log_failure("announce the container", network::announce());
     Ok(())
 }
 
+pub fn reseed(seed: &[u8; 32]) -> Result<()> {
+    add_entropy(seed).context("renew the kernel's randomness")
+}
+
 /// Without the second step, the kernel would go on with the old key for up to a minute.
-fn reseed(seed: &[u8; 32]) -> Result<()> {
+fn add_entropy(seed: &[u8; 32]) -> Result<()> {
     #[repr(C)]
     struct PoolInfo(i32, i32, [u8; 32]);
 

@@ -12,6 +12,7 @@ mod files;
 mod identity;
 mod network;
 mod offload;
+mod page_cache;
 mod process;
 mod process_list;
 mod resolver;
@@ -40,6 +41,7 @@ fn main() {
 fn run() -> Result<()> {
     boot::prepare()?;
     network::start()?;
+    page_cache::start_ageing()?;
     server::serve()
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::Write;
+use std::time::Duration;
 
 use runxc_tests::{Container, is_full, scratch, wait_until};
 
@@ -48,6 +49,26 @@ fn memory_is_taken_when_touched_and_given_back_when_freed() {
         "{idle} MiB idle, {full} full, {} afterwards",
         resident_mib(&monitor)
     );
+}
+
+#[test]
+#[ignore = "long"]
+fn an_idle_guest_gives_its_page_cache_back() {
+    let volume = scratch();
+    fs::write(volume.path().join("file"), vec![1; 200 << 20]).unwrap();
+    let container = Container::busybox().bind(volume.path(), "/volume", "ro");
+    let container = container.sh("cat /volume/file >/dev/null; echo cached; sleep 1d");
+    let mut running = container.spawn();
+    running.wait_for("cached");
+    let monitor = monitor(&container);
+    // That of the reading, and an idle one.
+    let periods = Duration::from_secs(2 * 120);
+    let full = resident_mib(&monitor);
+    assert!(full > 200, "the guest has cached only {full} MiB");
+    std::thread::sleep(periods);
+    wait_until("the cache to come back", || {
+        resident_mib(&monitor) < full - 150
+    });
 }
 
 /// The long form has more files than the guest has memory to remember.

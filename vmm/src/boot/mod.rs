@@ -39,6 +39,8 @@ const PARAMETERS: &[&str] = &[
     // Memory starts out as zeros, so X-LibOS need not write its whole map of it. Compaction ahead
     // of need would read that map, and wakes an idle VM twice a second.
     "lazy_memmap sysctl.vm.compaction_proactiveness=0",
+    // So would comparing the TSC with kvm-clock, which counts the same cycles.
+    "tsc=nowatchdog",
     // No device needs bounce buffers, which a VM above 4 GiB would fill with 64 MiB of zeros.
     "swiotlb=noforce",
 ];
