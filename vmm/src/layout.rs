@@ -1,5 +1,7 @@
 //! The guest's physical address space.
 
+pub const PAGE: u64 = 4096;
+
 /// Linux writes 0x1234 here before a warm reboot, as the BIOS once wanted.
 pub const REBOOT_FLAG: u64 = 0x472;
 pub const START_INFO: u64 = 0x6000;

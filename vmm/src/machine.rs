@@ -14,6 +14,7 @@ use crate::error::{During, Error};
 use crate::exit::{Ending, ExitReason};
 use crate::memory::{self, Memory, Paging};
 use crate::seccomp::Kind;
+use crate::snapshot::image;
 use crate::state::Saved;
 use crate::sync::{event, lock};
 use crate::thread::Spawner;
@@ -30,6 +31,7 @@ pub struct Machine {
     memory: Memory,
     paging: Paging,
     page_map: Option<File>,
+    is_in_image: bool,
     supported: Vec<kvm_cpuid_entry2>,
     vcpus: Vec<Vcpu>,
     console: Console,
@@ -41,8 +43,22 @@ pub struct Machine {
 impl Machine {
     /// Creates the VM, and loads its kernel if it has one. Starts no thread.
     pub fn new(config: Config) -> Result<Self, Error> {
+        Self::create(config, None)
+    }
+
+    /// The same, with an empty file for its memory. A [`SnapshotWriter`](crate::SnapshotWriter) on
+    /// that file then adds only the state, which makes it an [image](crate::Snapshot::open_image).
+    /// The guest must end before it runs again.
+    pub fn in_image(config: Config, file: &File) -> Result<Self, Error> {
+        Self::create(config, Some(file))
+    }
+
+    fn create(config: Config, image: Option<&File>) -> Result<Self, Error> {
         validate(&config)?;
         let memory = memory::allocate(config.memory)?;
+        if let Some(file) = image {
+            image::share(&memory, file).during("map the image")?;
+        }
         config.paging.apply(&memory)?;
         let kvm = host::adopt(config.kvm);
         let vm = host::create_vm(&kvm)?;
@@ -87,6 +103,7 @@ impl Machine {
             memory,
             paging: config.paging,
             page_map: config.page_map,
+            is_in_image: image.is_some(),
             supported,
             vcpus,
             console: Console::new(interrupt, config.debug_log),
@@ -175,7 +192,9 @@ impl Machine {
             supported: self.supported,
             paging: self.paging,
             page_map: self.page_map,
+            is_in_image: self.is_in_image,
             mapped: Mutex::default(),
+            clock_lag_us: Mutex::default(),
         });
         vm.pause()?;
         let spawner = Spawner::new(Kind::Vcpu, ending)?;

@@ -1,17 +1,21 @@
 //! Guest RAM: private anonymous mappings, filled as they are touched.
 
-use std::io;
+use std::fs::File;
+use std::ops::Range;
 use std::sync::Arc;
+use std::{io, ptr};
 
 use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
-use rustix::mm::{Advice, madvise};
-use vm_memory::{GuestAddress, GuestMemory, GuestMemoryMmap, GuestMemoryRegion, VolatileSlice};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
+use vm_memory::{
+    GuestMemory, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap, MmapRegion, VolatileSlice,
+};
 
 use crate::error::{During, Error};
-use crate::layout::{ABOVE_HOLE, DEVICE_HOLE};
+pub use crate::layout::PAGE;
+use crate::pages;
 
-pub const PAGE: u64 = 4096;
 pub const HUGE_PAGE: u64 = 2 << 20;
 
 /// Booting touches few pages below this.
@@ -21,26 +25,90 @@ pub type Memory = Arc<GuestMemoryMmap>;
 
 pub fn allocate(bytes: u64) -> Result<Memory, Error> {
     let bytes = bytes / PAGE * PAGE;
-    let mut ranges = vec![(GuestAddress(0), bytes.min(DEVICE_HOLE) as usize)];
-    if bytes > DEVICE_HOLE {
-        ranges.push((GuestAddress(ABOVE_HOLE), (bytes - DEVICE_HOLE) as usize));
-    }
-    let memory = GuestMemoryMmap::from_ranges(&ranges)
-        .map_err(io::Error::other)
-        .during("map the guest's memory")?;
-    let memory = Arc::new(memory);
-    // A host without huge pages refuses the advice.
-    if let Ok(start) = memory.get_host_address(GuestAddress(0)) {
-        // SAFETY: the range is our own mapping, and keeps its contents.
-        let _ = unsafe {
-            madvise(
-                start.cast(),
-                bytes.min(SPARSE) as usize,
-                Advice::LinuxNoHugepage,
-            )
-        };
-    }
+    let regions = pages::within_regions(0..bytes / PAGE).map(|part| {
+        let mapping = aligned_mapping(((part.end - part.start) * PAGE) as usize)?;
+        GuestRegionMmap::new(mapping, pages::address_of(part.start))
+            .ok_or_else(|| io::Error::other("it is too large"))
+    });
+    let memory = regions
+        .collect::<io::Result<_>>()
+        .and_then(|regions| GuestMemoryMmap::from_regions(regions).map_err(io::Error::other));
+    let memory = Arc::new(memory.during("map the guest's memory")?);
+    let sparse = bytes.min(SPARSE) / PAGE;
+    choose_page_size(&memory, 0..sparse, PageSize::Small);
+    choose_page_size(&memory, sparse..bytes / PAGE, PageSize::Huge);
     Ok(memory)
+}
+
+/// KVM maps a huge page only at a host address that is aligned like the guest's. vm-memory takes
+/// no address, so this leaves Linux an aligned gap of just that length to choose.
+fn aligned_mapping(len: usize) -> io::Result<MmapRegion> {
+    const SLACK: usize = 2 * HUGE_PAGE as usize;
+    let (nothing, private) = (ProtFlags::empty(), MapFlags::PRIVATE | MapFlags::NORESERVE);
+    // SAFETY: makes a new reservation, and removes each part of it once.
+    unsafe {
+        let room = mmap_anonymous(ptr::null_mut(), len + SLACK, nothing, private)?;
+        let before = (room.addr() + 1).next_multiple_of(HUGE_PAGE as usize) - room.addr();
+        munmap(room.byte_add(before), len)?;
+        let mapping = MmapRegion::new(len).map_err(io::Error::other);
+        munmap(room, before)?;
+        munmap(room.byte_add(before + len), SLACK - before)?;
+        mapping
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum PageSize {
+    Small,
+    Huge,
+}
+
+/// A host whose policy is `madvise` gives huge pages only where it is asked to.
+pub fn choose_page_size(memory: &Memory, range: Range<u64>, size: PageSize) {
+    let advice = match size {
+        PageSize::Small => Advice::LinuxNoHugepage,
+        PageSize::Huge => Advice::LinuxHugepage,
+    };
+    for part in slices_of(memory, range).flatten() {
+        // A host without huge pages refuses the advice.
+        // SAFETY: the range is our own mapping, and keeps its contents.
+        let _ = unsafe { madvise(part.ptr_guard_mut().as_ptr().cast(), part.len(), advice) };
+    }
+}
+
+/// Puts a part of a file in the place of these pages. `sharing` is `SHARED` or `PRIVATE`.
+pub fn map_file(
+    memory: &Memory,
+    range: Range<u64>,
+    (file, mut offset): (&File, u64),
+    sharing: MapFlags,
+) -> io::Result<()> {
+    for part in slices_of(memory, range) {
+        let part = part.ok_or(io::ErrorKind::InvalidInput)?;
+        // SAFETY: replaces a part of the guest's memory, to which no reference exists.
+        unsafe {
+            mmap(
+                part.ptr_guard_mut().as_ptr().cast(),
+                part.len(),
+                ProtFlags::READ | ProtFlags::WRITE,
+                sharing | MapFlags::FIXED | MapFlags::NORESERVE,
+                file,
+                offset,
+            )
+        }?;
+        offset += part.len() as u64;
+    }
+    Ok(())
+}
+
+fn slices_of(
+    memory: &Memory,
+    range: Range<u64>,
+) -> impl Iterator<Item = Option<VolatileSlice<'_>>> {
+    pages::within_regions(range).map(|part| {
+        let len = (part.end - part.start) * PAGE;
+        slice(memory, pages::address_of(part.start).0, len as usize)
+    })
 }
 
 /// How the host backs the guest's memory.
@@ -57,8 +125,7 @@ impl Paging {
         advise(memory, Advice::LinuxDontDump)
             .during("keep the guest's memory out of core dumps")?;
         if self.small_pages {
-            // A host without huge pages refuses the advice.
-            let _ = advise(memory, Advice::LinuxNoHugepage);
+            choose_page_size(memory, 0..pages(memory), PageSize::Small);
         }
         if self.mergeable {
             advise(memory, Advice::LinuxMergeable).during("offer the guest's memory to KSM")?;
@@ -135,7 +202,22 @@ pub fn pages(memory: &Memory) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use vm_memory::GuestAddress;
+
     use super::*;
+    use crate::layout::{ABOVE_HOLE, DEVICE_HOLE};
+
+    /// Linux 6.7 and later align by themselves, but not these lengths.
+    #[test]
+    fn memory_is_aligned_for_huge_pages() {
+        let all: Vec<_> = (1..=8)
+            .map(|odd| allocate((1 << 30) + odd * PAGE))
+            .collect();
+        for memory in all {
+            let start = memory.unwrap().get_host_address(GuestAddress(0)).unwrap();
+            assert_eq!(start as u64 % HUGE_PAGE, 0);
+        }
+    }
 
     #[test]
     fn a_slice_is_what_vm_memory_would_give() {

@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use vm_memory::GuestAddress;
 
-use crate::layout::{ABOVE_HOLE, DEVICE_HOLE};
-use crate::memory::PAGE;
+use crate::layout::{ABOVE_HOLE, DEVICE_HOLE, PAGE};
 
 /// The first page above the hole.
 pub const FIRST_HIGH: u64 = DEVICE_HOLE / PAGE;

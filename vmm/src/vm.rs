@@ -38,8 +38,11 @@ pub(crate) struct Parts {
     pub supported: Vec<kvm_cpuid_entry2>,
     pub paging: Paging,
     pub page_map: Option<File>,
+    /// Its memory is a file's, so an export leaves that out.
+    pub is_in_image: bool,
     /// The pages that a snapshot backs.
     pub mapped: Mutex<Vec<Range<u64>>>,
+    pub clock_lag_us: Mutex<i64>,
 }
 
 impl Vm {
@@ -67,6 +70,12 @@ impl Vm {
     /// Keeps the vCPUs out of the guest for this long from now, and returns at once.
     pub fn stall(&self, time: Duration) {
         self.0.ending.pause_gate.stall(time);
+    }
+
+    /// For a VM that was loaded from an image: the host's time between the saving and the loading,
+    /// which the guest's clocks have missed. It errs on the long side. For any other VM it is 0.
+    pub fn clock_lag_us(&self) -> i64 {
+        *lock(&self.0.clock_lag_us)
     }
 
     /// Gives up a paused guest's file locks on the host, for its successor to take.

@@ -12,6 +12,8 @@ use super::{Vcpu, cpuid, features};
 use crate::error::{During, Error};
 use crate::state::{State, StateError};
 
+const TSC: u32 = 0x10;
+
 /// Those that a guest can change, in the order in which to restore them. A host may lack some.
 const MSRS: [u32; 30] = [
     // SYSENTER and SYSCALL
@@ -24,7 +26,7 @@ const MSRS: [u32; 30] = [
     0xc000_0084,
     0xc000_0102,
     // The TSC, its adjustment and its companion; then the deadline, which counts from it
-    0x10,
+    TSC,
     0x3b,
     0xc000_0103,
     0x6e0,
@@ -143,7 +145,7 @@ impl Vcpu {
         const ACTION: &str = "restore a vCPU's state";
         let fd = &self.fd;
         fd.set_regs(&state.regs).during(ACTION)?;
-        fd.set_sregs(&state.sregs).during(ACTION)?;
+        fd.set_sregs(&as_loaded(state.sregs)).during(ACTION)?;
         // SAFETY: the area outgrows the structure only for a process that has asked for AMX.
         unsafe { fd.set_xsave(&state.xsave) }.during(ACTION)?;
         // Without XSAVE, the register has its initial value.
@@ -155,6 +157,12 @@ impl Vcpu {
         for &(index, data) in &state.msrs {
             if !MSRS.contains(&index) {
                 return Err(StateError::Damaged(VcpuState::KIND).into());
+            }
+            // Before Linux 6.7, a value within a second of the last one written only asks KVM to
+            // match that. The other vCPUs should match the first, but the first must not match 0.
+            if index == TSC && self.id == 0 {
+                let distant = one_msr(TSC, data.wrapping_add(1 << 48)).during(ACTION)?;
+                fd.set_msrs(&distant).during(ACTION)?;
             }
             let set = fd.set_msrs(&one_msr(index, data).during(ACTION)?);
             // One that this host lacks does no harm if the guest never used it.
@@ -173,6 +181,17 @@ impl Vcpu {
         let mut msrs = one_msr(index, 0).ok()?;
         (self.fd.get_msrs(&mut msrs).ok()? == 1).then(|| msrs.as_slice()[0].data)
     }
+}
+
+/// AMD's CPUs keep the task register without its busy flag, which KVM adds when it reads it. Given
+/// back, the flag makes QEMU's emulated CPU ignore the I/O bitmap. Intel's CPUs require it.
+fn as_loaded(mut sregs: kvm_sregs) -> kvm_sregs {
+    const SVM: u32 = 1 << 2;
+    const BUSY: u8 = 1 << 1;
+    if std::arch::x86_64::__cpuid(0x8000_0001).ecx & SVM != 0 {
+        sregs.tr.type_ &= !BUSY;
+    }
+    sregs
 }
 
 pub(super) fn one_msr(index: u32, data: u64) -> io::Result<Msrs> {

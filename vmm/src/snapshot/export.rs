@@ -84,6 +84,7 @@ impl Export {
             vm.track_writes(true)?;
         }
         match &vm.0.page_map {
+            _ if vm.0.is_in_image => {}
             Some(page_map) => populated::add_to(&mut export.pending, &vm.0.bus.memory, page_map)
                 .during("find the memory that the guest uses")?,
             None => export.pending.insert(0..pages),

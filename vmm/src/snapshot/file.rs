@@ -9,8 +9,8 @@ use crc32fast::Hasher;
 use serde::{Deserialize, Serialize};
 
 use super::batch::{self, MAX_BATCH, Piece};
-use super::max_state;
 use super::sections::Format;
+use super::{image, max_state};
 use crate::error::{During, Error};
 use crate::memory::PAGE;
 use crate::state::StateError;
@@ -146,8 +146,18 @@ pub struct Snapshot {
     pub(super) file: File,
     pub(super) index: Index,
     pub(super) format: Format,
+    pub(super) layout: Layout,
+}
+
+/// Where the file has the guest's pages.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Layout {
+    /// One extent after another.
+    Packed,
     /// The file is the guest's memory, page for page.
-    pub(super) is_resident: bool,
+    Resident,
+    /// As [`image`] describes.
+    Image,
 }
 
 impl Snapshot {
@@ -163,6 +173,10 @@ impl Snapshot {
 
     /// For a file that another process has [opened](Self::open). The memory is not checked again.
     pub fn reopen(file: File) -> Result<Self, Error> {
+        Self::read_index(file, Layout::Packed)
+    }
+
+    pub(super) fn read_index(file: File, layout: Layout) -> Result<Self, Error> {
         let len = file.metadata().during(READING)?.len();
         let mut header = [0; 32];
         let start = &mut header[..len.min(32) as usize];
@@ -185,7 +199,7 @@ impl Snapshot {
             return Err(StateError::CutShort { len, needed }.into());
         }
         let corrupt = |part| Error::from(StateError::Corrupt(part));
-        if version == 0 || len > needed || size > MAX_INDEX {
+        if version == 0 || (len > needed && layout == Layout::Packed) || size > MAX_INDEX {
             return Err(corrupt("header"));
         }
         let mut index = vec![0; size as usize];
@@ -203,7 +217,7 @@ impl Snapshot {
             } else {
                 Format::V1
             },
-            is_resident: false,
+            layout,
         })
     }
 
@@ -216,16 +230,18 @@ impl Snapshot {
     }
 
     /// Each run of pages, with its offset in the file.
-    pub(super) fn extents(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
-        self.index.extents.iter().scan(PAGE, |next, extent| {
-            let offset = if self.is_resident {
-                extent.start * PAGE
-            } else {
-                *next
-            };
+    pub(super) fn extents(&self) -> io::Result<Vec<(Range<u64>, u64)>> {
+        let listed = self.index.extents.iter().cloned();
+        let packed = |next: &mut u64, extent: Range<u64>| {
+            let offset = *next;
             *next += (extent.end - extent.start) * PAGE;
-            Some((extent.clone(), offset))
-        })
+            Some((extent, offset))
+        };
+        match self.layout {
+            Layout::Packed => Ok(listed.scan(PAGE, packed).collect()),
+            Layout::Resident => Ok(listed.map(|run| (run.clone(), run.start * PAGE)).collect()),
+            Layout::Image => image::extents(&self.file),
+        }
     }
 }
 

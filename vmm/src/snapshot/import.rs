@@ -1,11 +1,12 @@
 //! Fills a blank VM, from batches or from a snapshot. The calling thread must not be confined yet.
 
-use rustix::mm::{MapFlags, ProtFlags, mmap};
+use rustix::mm::MapFlags;
 use vm_memory::{Bytes, GuestMemory};
 
 use super::batch::{self, Piece};
+use super::file::Layout;
 use super::sections::Format;
-use super::{Snapshot, machine, max_state};
+use super::{Snapshot, image, machine, max_state};
 use crate::error::{During, Error};
 use crate::memory::{self, PAGE, Paging};
 use crate::pages;
@@ -40,25 +41,14 @@ impl Vm {
             return Err(StateError::Damaged("the memory").into());
         }
         machine::assume_processor(self, &snapshot.index.processor)?;
-        for (extent, mut offset) in snapshot.extents() {
-            for part in pages::within_regions(extent.clone()) {
-                let len = (part.end - part.start) * PAGE;
-                let slice = memory.get_slice(pages::address_of(part.start), len as usize);
-                let slice = slice.map_err(|_| StateError::Damaged("the memory"))?;
-                // SAFETY: replaces a part of the guest's memory, to which no reference exists.
-                let mapped = unsafe {
-                    mmap(
-                        slice.ptr_guard_mut().as_ptr().cast(),
-                        slice.len(),
-                        ProtFlags::READ | ProtFlags::WRITE,
-                        MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE,
-                        &snapshot.file,
-                        offset,
-                    )
-                };
-                mapped.during("map the snapshot")?;
-                offset += len;
-            }
+        let extents = snapshot.extents().during("read the snapshot")?;
+        if snapshot.layout == Layout::Image {
+            image::choose_page_sizes(memory, &extents);
+        }
+        for (extent, offset) in extents {
+            let place = (&snapshot.file, offset);
+            memory::map_file(memory, extent.clone(), place, MapFlags::PRIVATE)
+                .during("map the snapshot")?;
             lock(&self.0.mapped).push(extent);
         }
         // A write copies only a small page of a file, so its huge pages cost nothing.

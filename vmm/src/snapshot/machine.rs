@@ -1,5 +1,7 @@
 //! All of a paused VM but its memory, as named sections.
 
+use std::time::UNIX_EPOCH;
+
 use kvm_bindings::{
     KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, kvm_clock_data, kvm_irqchip,
 };
@@ -24,6 +26,21 @@ impl State for Board {
     const VERSION: u16 = 1;
 }
 
+/// The host's time of day when an image was saved, in microseconds.
+#[derive(Serialize, Deserialize)]
+struct SavedAt(i64);
+
+impl State for SavedAt {
+    const KIND: &str = "saved-at";
+    const VERSION: u16 = 1;
+}
+
+impl SavedAt {
+    fn now() -> Self {
+        Self(UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64)
+    }
+}
+
 pub fn describe_processor(vm: &Vm) -> Result<Vec<u8>, Error> {
     Ok(encode(&*lock(&vm.0.identities))?)
 }
@@ -43,6 +60,9 @@ pub fn assume_processor(vm: &Vm, bytes: &[u8]) -> Result<(), Error> {
 /// The board, the console, each vCPU, and each virtio device.
 pub fn save(vm: &Vm) -> Result<Sections, Error> {
     let mut sections = Sections::default();
+    if vm.0.is_in_image {
+        sections.add(SavedAt::KIND, Saved::of(&SavedAt::now())?, false);
+    }
     for (index, vcpu) in vm.0.vcpus.iter().enumerate() {
         sections.add(vcpu_name(index), Saved::of(&lock(vcpu).save()?)?, true);
     }
@@ -83,6 +103,7 @@ pub fn restore(vm: &Vm, bytes: &[u8], format: Format) -> Result<(), Error> {
         .devices()
         .filter_map(|(name, device)| Some((device, sections.take(name)?)));
     let devices: Vec<_> = devices.collect();
+    let saved_at = sections.take(SavedAt::KIND);
     sections.skip_rest()?;
     for chip in &board.interrupt_controllers {
         let set = vm.0.kvm.set_irqchip(chip);
@@ -93,6 +114,10 @@ pub fn restore(vm: &Vm, bytes: &[u8], format: Format) -> Result<(), Error> {
         ..Default::default()
     };
     vm.0.kvm.set_clock(&clock).during("set the guest's clock")?;
+    if let Some(saved_at) = saved_at {
+        let SavedAt(then) = saved_at.open()?;
+        *lock(&vm.0.clock_lag_us) = SavedAt::now().0.saturating_sub(then);
+    }
     // Last, as they raise interrupts.
     lock(&vm.0.bus.console).restore(&console)?;
     for (device, saved) in devices {

@@ -7,6 +7,7 @@
 mod batch;
 mod export;
 mod file;
+pub(crate) mod image;
 mod import;
 mod machine;
 mod populated;

@@ -10,6 +10,7 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
 use super::Snapshot;
+use super::file::Layout;
 use crate::error::{During, Error};
 use crate::memory::{HUGE_PAGE, PAGE};
 
@@ -22,7 +23,7 @@ impl Snapshot {
         let huge = dense.iter().map(|number| number * PAGES_IN_HUGE);
         let huge = huge.map(|start| start..start + PAGES_IN_HUGE);
         self.index.extents = union(self.index.extents.iter().cloned().chain(huge).collect());
-        (self.file, self.is_resident) = (file, true);
+        (self.file, self.layout) = (file, Layout::Resident);
         Ok(self)
     }
 
@@ -33,7 +34,7 @@ impl Snapshot {
         file.set_len(self.index.pages * PAGE)?;
         let mut used = vec![0; (self.index.pages / PAGES_IN_HUGE) as usize];
         let mut bytes = [0; PAGE as usize];
-        for (extent, offset) in self.extents() {
+        for (extent, offset) in self.extents()? {
             for (page, offset) in extent.zip((offset..).step_by(PAGE as usize)) {
                 self.file.read_exact_at(&mut bytes, offset)?;
                 if bytes != [0; PAGE as usize] {
@@ -59,7 +60,7 @@ impl Snapshot {
 }
 
 /// A host before Linux 6.1, or one that is short of huge pages, keeps the small ones.
-fn collapse(file: &File, offset: u64) {
+pub fn collapse(file: &File, offset: u64) {
     const SIZE: usize = HUGE_PAGE as usize;
     let fixed = MapFlags::SHARED | MapFlags::FIXED;
     // SAFETY: maps over an aligned part of a new reservation, and removes both.
