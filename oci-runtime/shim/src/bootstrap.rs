@@ -1,9 +1,10 @@
 //! The commands with which containerd finds a shim, and cleans up after one that has died.
 
-use std::fs;
 use std::io::{Write, stdout};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use containerd_shim::protos::protobuf::Message;
@@ -15,6 +16,8 @@ use crate::reaper::Exit;
 
 pub const RUNTIME: &str = "io.containerd.runxc.v2";
 pub const EVENTS_VARIABLE: &str = "TTRPC_ADDRESS";
+/// Set for the process that cleans up, which outlives a kill of the one that containerd started.
+const CHILD_VARIABLE: &str = "RUNXC_SHIM_CLEANS_UP";
 /// In the bundle. containerd reads it when it restarts.
 const ADDRESS_FILE: &str = "address";
 
@@ -28,7 +31,7 @@ fn is_served(address: &str) -> bool {
 
 /// Prints the address of the pod's shim, which it starts if there is none.
 pub async fn start(flags: &Flags) -> Result<()> {
-    let events = std::env::var(EVENTS_VARIABLE);
+    let events = env::var(EVENTS_VARIABLE);
     let options = StartOpts {
         id: flags.id.clone(),
         address: flags.address.clone(),
@@ -50,8 +53,17 @@ pub async fn start(flags: &Flags) -> Result<()> {
 }
 
 pub fn clean_up(flags: &Flags) -> Result<()> {
+    let runtime = bundle::runtime(&flags.namespace);
+    // containerd kills this process after 5 s, and a guest may take longer to write its files back.
+    if env::var_os(CHILD_VARIABLE).is_none() && runtime.open(&flags.id).is_ok() {
+        let mut child = Command::new("/proc/self/exe");
+        child.args(env::args_os().skip(1)).env(CHILD_VARIABLE, "1");
+        let status = child.status().context("cannot start the clean-up")?;
+        ensure!(status.success(), "the clean-up ended with {status}");
+        return Ok(());
+    }
     let dir = Path::new(".").join(&flags.bundle);
-    bundle::runtime(&flags.namespace).delete(&flags.id, true)?;
+    runtime.delete(&flags.id, true)?;
     bundle::unmount_root(&dir)?;
     if let Ok(address) = fs::read_to_string(dir.join(ADDRESS_FILE))
         && !is_served(&address)

@@ -23,6 +23,11 @@ fn a_pod_outlives_containerd_but_not_its_shim() {
     assert_eq!(exit(&node, &ends).0, 5);
     wait_until("the log", || log(&node, "stays") == "stdout F unheard");
 
+    // A guest that does not answer makes the clean-up take longer than containerd waits for it.
+    let stop = r#"for pid in $(cat "/sys/fs/cgroup/k8s.io/$1/cgroup.procs"); do
+        if grep -q monitor "/proc/$pid/comm"; then kill -STOP "$pid"; echo stopped; fi
+    done"#;
+    assert_eq!(sh(stop).arg(&pod.id).run().ok(), "stopped");
     sh("kill -9 $1").args(node.shims()).run().ok();
     assert_ne!(exit(&node, &stays).0, 0);
     cri::assert_gone(&node, &[&pod.id, &stays]);
