@@ -51,6 +51,15 @@ impl Contender {
         }
     }
 
+    /// The name by which engines know it.
+    pub fn program(self) -> &'static str {
+        if self.is_runxc() {
+            "runxc"
+        } else {
+            self.name()
+        }
+    }
+
     pub fn is_runxc(self) -> bool {
         matches!(self, Ring0 | NoAbom | Ring3)
     }

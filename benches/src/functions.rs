@@ -106,7 +106,6 @@ fn from_cold(container: &Container, network: &Network) -> f64 {
     cost.amount
 }
 
-/// The fall in the whole machine's available memory, and so with the kernel's share.
 fn idle_clone() -> f64 {
     let keys = format!(
         "command = {}; ready = '{PATH}'; max_instances = {IDLE_CLONES}; idle = '1h'",
@@ -115,14 +114,7 @@ fn idle_clone() -> f64 {
     let host = FunctionHost::start(&[("f", &keys)]);
     let available = || {
         sleep(REST * 3);
-        let read = |path| std::fs::read_to_string(path).unwrap();
-        // Free pages on the CPUs' own lists are not counted as available.
-        let zones = read("/proc/zoneinfo");
-        let listed = zones
-            .lines()
-            .filter_map(|line| meter::number(line, "count:"));
-        let counted = meter::number(&read("/proc/meminfo"), "MemAvailable").unwrap();
-        (counted + listed.sum::<f64>() * 4.0) / 1024.0
+        meter::available_mib()
     };
     let before = available();
     let mut clients: Vec<_> = (0..IDLE_CLONES).map(|_| host.connect().unwrap()).collect();

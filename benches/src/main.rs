@@ -4,6 +4,7 @@ mod abom;
 mod chart;
 mod contender;
 mod functions;
+mod huge_pages;
 mod kernels;
 mod memory;
 mod meter;
@@ -25,7 +26,7 @@ use table::Table;
 
 type Benchmark = fn(&Selection) -> Vec<Table>;
 
-const BENCHMARKS: [(&str, Benchmark); 11] = [
+const BENCHMARKS: [(&str, Benchmark); 12] = [
     ("syscalls", operations::system_calls),
     ("abom", abom::run),
     ("servers", servers::run),
@@ -33,6 +34,7 @@ const BENCHMARKS: [(&str, Benchmark); 11] = [
     ("start", start::run),
     ("memory", memory::idle),
     ("density", memory::density),
+    ("huge-pages", huge_pages::run),
     ("kernels", kernels::run),
     ("functions", functions::run),
     ("migration", migration::run),

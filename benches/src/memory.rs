@@ -14,7 +14,8 @@ use crate::table::Table;
 const KIB_PER_MIB: f64 = 1024.0;
 /// Time for a guest to finish booting and to hand back the pages that it freed.
 const SETTLING: Duration = Duration::from_secs(5);
-const WATCHED: Duration = Duration::from_secs(10);
+/// A young kernel reseeds its generator more often. The second span has each later timer twice.
+const WATCHED: [(&str, u64); 2] = [("in the first minute", 60), ("in the next four", 240)];
 /// The flag in smaps of what is left out of core dumps, as only guest RAM is.
 const GUEST_RAM: &str = " dd ";
 
@@ -24,47 +25,75 @@ pub fn idle(selection: &Selection) -> Vec<Table> {
         let column = contender.name();
         selection.attempt(column, || {
             for _ in 0..meter::rounds() {
-                let (idler, _) = Idler::start(contender);
+                let (idler, _) = Idler::start(Idler::bundle(contender));
                 sleep(SETTLING);
                 table.add("PSS of its processes, MiB", column, idler.pss_mib());
                 if contender.is_runxc() {
                     let row = "Private, beyond guest RAM, MiB";
                     table.add(row, column, idler.overhead_mib());
                 }
-                let before = idler.cpu_microseconds();
-                sleep(WATCHED);
-                let rate = (idler.cpu_microseconds() - before) / WATCHED.as_secs_f64();
-                table.add(&format!("{} per second", meter::unit()), column, rate * 1e3);
             }
         });
     }
+    selection.attempt("idle CPU use", || watch(&mut table, &selection.contenders));
     vec![table]
+}
+
+/// All at once, because it takes minutes.
+fn watch(table: &mut Table, contenders: &[Contender]) {
+    let start = |&contender| Idler::start(Idler::bundle(contender)).0;
+    let idlers: Vec<_> = contenders.iter().map(start).collect();
+    sleep(SETTLING);
+    let used = || Vec::from_iter(idlers.iter().map(Idler::cpu_microseconds));
+    for (when, seconds) in WATCHED {
+        let (row, before) = (format!("{} per second, {when}", meter::unit()), used());
+        sleep(Duration::from_secs(seconds));
+        for ((contender, before), after) in contenders.iter().zip(before).zip(used()) {
+            let rate = (after - before) * 1e3 / seconds as f64;
+            table.add(&row, contender.name(), rate);
+        }
+    }
 }
 
 pub fn density(selection: &Selection) -> Vec<Table> {
     let mut table = Table::new("Each of many idle containers");
-    if !selection.contenders.contains(&Contender::Ring0) {
-        return Vec::new();
+    for (contender, counts) in [
+        (Contender::Ring0, &[10, 300][..]),
+        (Contender::Runc, &[10]),
+        (Contender::Crun, &[10]),
+    ] {
+        let column = |count| format!("{} at {count}", contender.name());
+        let mut counts = counts.to_vec();
+        counts.retain(|&count| selection.wants(&column(count)));
+        if selection.contenders.contains(&contender) && !counts.is_empty() {
+            let steps: Vec<_> = counts.into_iter().map(|n| (n, column(n))).collect();
+            selection.attempt(contender.name(), || fill(&mut table, contender, &steps));
+        }
     }
-    selection.attempt("100 containers", || {
-        let mut idlers = Vec::new();
-        for count in [10, 100] {
-            let column = format!("at {count}");
-            while idlers.len() < count {
-                let (idler, cost) = Idler::start(Contender::Ring0);
-                idlers.push(idler);
-                if idlers.len() + 5 > count {
-                    let row = format!("{} to start, in millions", meter::unit());
-                    table.add(&row, &column, cost / 1e6);
-                }
-            }
-            sleep(SETTLING);
-            for idler in &idlers {
-                table.add("PSS, MiB", &column, idler.pss_mib());
+    vec![table]
+}
+
+/// Starts containers until there are as many as each step says.
+fn fill(table: &mut Table, contender: Contender, steps: &[(usize, String)]) {
+    // The template and the bundles are made first, and are not counted.
+    drop(Idler::start(Idler::bundle(contender)));
+    let most = steps.last().map_or(0, |(count, _)| *count);
+    let mut bundles: Vec<_> = (0..most).map(|_| Idler::bundle(contender)).collect();
+    sleep(SETTLING);
+    let (before, mut idlers) = (meter::available_mib(), Vec::new());
+    for (count, column) in steps {
+        while idlers.len() < *count {
+            let (idler, cost) = Idler::start(bundles.pop().unwrap());
+            idlers.push(idler);
+            if idlers.len() + 5 > *count {
+                let row = format!("{} to start, in millions", meter::unit());
+                table.add(&row, column, cost / 1e6);
             }
         }
-    });
-    vec![table]
+        sleep(SETTLING);
+        let fall = (before - meter::available_mib()) / *count as f64;
+        table.add("Fall in available memory, MiB", column, fall);
+    }
 }
 
 /// A container that sleeps.
@@ -74,9 +103,12 @@ struct Idler {
 }
 
 impl Idler {
+    fn bundle(contender: Contender) -> Container {
+        contender.runs(Container::busybox()).args(&["sleep", "1d"])
+    }
+
     /// Also returns the cost of `create` and `start`.
-    fn start(contender: Contender) -> (Self, f64) {
-        let container = contender.runs(Container::busybox()).args(&["sleep", "1d"]);
+    fn start(container: Container) -> (Self, f64) {
         let (_output, cost) = meter::measure(|| {
             let output = container.create();
             container.command(&["start"]).run().ok();

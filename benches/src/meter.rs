@@ -115,6 +115,16 @@ pub fn per_further_operation(
     (0..rounds).map(round).collect()
 }
 
+/// The whole machine's available memory, whose fall includes what the kernel takes.
+pub fn available_mib() -> f64 {
+    let read = |path| fs::read_to_string(path).unwrap();
+    // Free pages on the CPUs' own lists are not counted as available.
+    let zones = read("/proc/zoneinfo");
+    let listed = zones.lines().filter_map(|line| number(line, "count:"));
+    let counted = number(&read("/proc/meminfo"), "MemAvailable").unwrap();
+    (counted + listed.sum::<f64>() * 4.0) / 1024.0
+}
+
 fn exits() -> Option<f64> {
     let text = fs::read_to_string("/sys/kernel/debug/kvm/exits").ok()?;
     text.trim().parse().ok()

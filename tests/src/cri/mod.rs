@@ -77,6 +77,10 @@ pub struct Pod {
 impl Pod {
     /// Its containers have this much memory and one CPU in all.
     pub fn run(node: &Containerd, mib: u64) -> Self {
+        Self::run_under("runxc", node, mib)
+    }
+
+    pub fn run_under(handler: &str, node: &Containerd, mib: u64) -> Self {
         let name = unique_name();
         let own_pids = Message::default().with_number(2, OWN_NAMESPACE);
         let size = memory(mib).with_number(1, 100_000).with_number(2, 100_000);
@@ -85,7 +89,7 @@ impl Pod {
             .with(2, "pod")
             .with(3, node.dir().to_str().unwrap())
             .with(8, linux);
-        let id = call(node, "RunPodSandbox", of(&config).with(2, "runxc")).text(&[1]);
+        let id = call(node, "RunPodSandbox", of(&config).with(2, handler)).text(&[1]);
         Self { id, config }
     }
 
