@@ -27,12 +27,26 @@ pub fn correct(now: Duration) -> Result<()> {
     slew(now.as_micros() as i64 - own.as_micros() as i64).context("adjust the clock")
 }
 
+pub fn step(microseconds: i64) -> Result<()> {
+    const SECOND: i64 = 1_000_000;
+    let stepped = adjust(|request| {
+        request.modes = libc::ADJ_SETOFFSET;
+        request.time.tv_sec = microseconds.div_euclid(SECOND);
+        request.time.tv_usec = microseconds.rem_euclid(SECOND);
+    });
+    stepped.context("step the clock")
+}
+
 /// Replaces any adjustment that is under way.
 fn slew(microseconds: i64) -> std::io::Result<()> {
+    adjust(|request| (request.modes, request.offset) = (libc::ADJ_OFFSET_SINGLESHOT, microseconds))
+}
+
+fn adjust(fill: impl FnOnce(&mut libc::timex)) -> std::io::Result<()> {
     // SAFETY: all zeros is a timex, and the call reads and writes only that.
     unsafe {
         let mut request: libc::timex = std::mem::zeroed();
-        (request.modes, request.offset) = (libc::ADJ_OFFSET_SINGLESHOT, microseconds);
+        fill(&mut request);
         check(libc::adjtimex(&mut request)).map(drop)
     }
 }

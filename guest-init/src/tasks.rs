@@ -7,7 +7,7 @@ use anyhow::Result;
 use runxc_protocol::{Features, Progress, Task, send};
 
 use crate::files::{self, MappedFiles, OnProgress};
-use crate::{container, sys};
+use crate::{clock, container, identity, sys};
 
 const REPORT_PERIOD: Duration = Duration::from_millis(250);
 
@@ -44,6 +44,10 @@ fn carry_out(task: Task, on_progress: OnProgress) -> Result<Progress> {
             noted.check(on_progress)?;
             files::close_kept()?;
             files::drop_cached(&container.cgroup().pids()?)
+        }
+        Task::Renew { seed, clock_lag_us } => {
+            identity::reseed(&seed)?;
+            clock::step(clock_lag_us)
         }
         _ => return Ok(Progress::Unsupported),
     }

@@ -13,5 +13,6 @@ mod kubernetes;
 mod libos;
 mod migration;
 mod snapshots;
+mod templates;
 mod upgrade;
 mod workloads;

@@ -16,6 +16,8 @@ bitflags::bitflags! {
         const WRITE_BACK = 1 << 0;
         /// [`Task::NoteMappedFiles`] and [`Task::RefreshFiles`]
         const CHECK_FILES = 1 << 1;
+        /// [`Task::Renew`]
+        const RENEW = 1 << 2;
     }
 }
 
@@ -32,6 +34,9 @@ pub enum Task {
     /// For a restored container, before `Attach`. Fails if one of those files has changed, and
     /// otherwise drops what the guest has cached of any other.
     RefreshFiles { id: String },
+    /// For a boot template's clone. Gives the kernel's random generator a new key at once, and adds
+    /// the lag to the wall clock. A time of day would be late by the time that it arrived.
+    Renew { seed: [u8; 32], clock_lag_us: i64 },
 }
 
 impl Task {
@@ -41,6 +46,7 @@ impl Task {
             Self::Hello { .. } => Features::empty(),
             Self::WriteBack {} => Features::WRITE_BACK,
             Self::NoteMappedFiles { .. } | Self::RefreshFiles { .. } => Features::CHECK_FILES,
+            Self::Renew { .. } => Features::RENEW,
         }
     }
 }

@@ -13,7 +13,7 @@ use crate::container::Runtime;
 pub struct Options {
     pub launch: Launch,
     pub cgroups: CgroupManager,
-    /// A new VM's kernel writes a verbose log here.
+    /// A new VM boots cold, and its kernel writes a verbose log here.
     pub kernel_log: Option<File>,
     /// It is the first container of a Kubernetes pod, whose annotations give the VM's size.
     pub is_sandbox: bool,

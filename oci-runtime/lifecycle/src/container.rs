@@ -32,9 +32,7 @@ pub struct Container {
 impl Runtime {
     /// /run/runxc for the machine's root, and a directory in `XDG_RUNTIME_DIR` for anyone else.
     pub fn default_root() -> PathBuf {
-        let own = std::env::var_os("XDG_RUNTIME_DIR").filter(|dir| !dir.is_empty());
-        let own = own.filter(|_| !runxc_sys::privileges::is_host_root());
-        PathBuf::from(own.unwrap_or("/run".into())).join("runxc")
+        runxc_sys::runtime_dir().join("runxc")
     }
 
     pub fn open(&self, id: &str) -> Result<Container> {

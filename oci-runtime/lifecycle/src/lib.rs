@@ -26,7 +26,8 @@ pub use runxc_network::Bridge;
 pub use runxc_network::localhost::PortForwarder;
 pub use runxc_protocol::{Bytes, ProcessInfo, Stats};
 pub use runxc_sandbox::{
-    CgroupManager, Launch, OOM_NOTICE, Pass, ProxyIo, Report, Sandbox, Strategy, Template,
+    BootTemplates, CgroupManager, Launch, OOM_NOTICE, Pass, ProxyIo, Report, Sandbox, Strategy,
+    Template, TemplateInfo, TemplateVm,
 };
 pub use runxc_spec::{OCI_VERSION, ProcessSpec, Settings, State, User, features, parse_size};
 pub use runxc_sys::report::LogFormat;

@@ -8,11 +8,16 @@ use runxc_vmm::InitramfsPart;
 
 /// Says why this host cannot run X-Containers, if it cannot.
 pub fn check_host() -> Result<()> {
-    kvm().map(drop)
+    checked_kvm().map(drop)
 }
 
-pub fn kvm() -> Result<File> {
-    let kvm = runxc_vmm::open_kvm().map_err(Error::flatten)?;
+pub fn open_kvm() -> Result<File> {
+    runxc_vmm::open_kvm().map_err(Error::flatten)
+}
+
+/// Opens KVM, and tries it with a small VM.
+pub fn checked_kvm() -> Result<File> {
+    let kvm = open_kvm()?;
     runxc_vmm::check_kvm(&kvm).map_err(Error::flatten)?;
     Ok(kvm)
 }
@@ -22,12 +27,20 @@ const EMBEDDED: &[u8] = include_bytes!(env!("GUEST_INIT"));
 #[cfg(not(feature = "embedded-guest-init"))]
 const EMBEDDED: &[u8] = &[];
 
+/// The file that holds guest-init, which may be this program.
+pub fn guest_init_path() -> Result<PathBuf> {
+    match cfg!(feature = "embedded-guest-init") {
+        true => program(),
+        false => Ok(dir()?.join("guest-init")),
+    }
+}
+
 /// `None` if it is compiled into this program.
 pub fn open_guest_init() -> Result<Option<File>> {
     if cfg!(feature = "embedded-guest-init") {
         return Ok(None);
     }
-    let path = dir()?.join("guest-init");
+    let path = guest_init_path()?;
     let shown = path.display();
     match File::open(&path) {
         // Podman would take the usual words to mean that the container's command is missing.
@@ -50,7 +63,11 @@ pub fn guest_init(file: Option<File>) -> Result<InitramfsPart> {
 
 /// PREFIX/lib/runxc, for the program PREFIX/bin/runxc.
 pub fn dir() -> Result<PathBuf> {
-    let program = std::env::current_exe().context("cannot find where runxc is installed")?;
+    let program = program()?;
     let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/"));
     Ok(prefix.join("lib/runxc"))
+}
+
+fn program() -> Result<PathBuf> {
+    std::env::current_exe().context("cannot find where runxc is installed")
 }

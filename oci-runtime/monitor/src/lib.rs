@@ -14,7 +14,7 @@ mod server;
 mod vm_spec;
 
 pub use client::{Client, Hold, Patience, TIME_LIMIT, VmExit, call, loss_warning};
-pub use install::check_host;
+pub use install::{check_host, guest_init_path};
 pub use kernels::{Kernel, Kernels};
 pub use last_words::LastWords;
 pub use page_buffer::PageBuffer;

@@ -34,13 +34,16 @@ impl Monitor<'_> {
         let isolated = isolated.context("cannot close inherited descriptors");
 
         let listener = self.spec.listener.take();
-        let boots = matches!(self.spec.source, Source::Boot { .. });
+        let runs_at_once = matches!(
+            self.spec.source,
+            Source::Boot { .. } | Source::BootTemplate(_)
+        );
         let (vm, snapshot) = match isolated.and_then(|()| self.spec.build(self.tree)) {
             Ok(built) => built,
             Err(error) => return Self::fail(&self.first_holder, &error),
         };
-        let mut transfers = Transfers::blank(&vm, snapshot.as_ref());
-        if boots && let Err(error) = transfers.run_guest() {
+        let mut transfers = Transfers::blank(&vm, snapshot);
+        if runs_at_once && let Err(error) = transfers.load().and_then(|()| transfers.run_guest()) {
             return Self::fail(&self.first_holder, &error);
         }
         server::serve(&vm, transfers, listener.as_ref(), self.first_holder)

@@ -37,7 +37,12 @@ pub enum Source {
         /// `None` if it is compiled into this program.
         #[serde(with = "optional_fd")]
         guest_init: Option<File>,
+        /// An empty file to boot in, which is to become a boot template.
+        #[serde(with = "optional_fd")]
+        image: Option<File>,
     },
+    /// A booted guest that has never seen a container.
+    BootTemplate(#[serde(with = "fd")] File),
     /// A file that [`Snapshot::open`] has checked.
     Snapshot(#[serde(with = "fd")] File),
     /// A snapshot that a launcher keeps in memory.
@@ -49,11 +54,20 @@ pub enum Source {
 
 impl Source {
     pub fn boot(resources: &VmResources, settings: &Settings) -> Result<Self> {
+        Self::boot_in(None, resources, settings)
+    }
+
+    pub fn boot_in(
+        image: Option<File>,
+        resources: &VmResources,
+        settings: &Settings,
+    ) -> Result<Self> {
         Ok(Self::Boot {
             kernel: Kernels::new(settings)?
                 .find(&resources.boot.kernel)?
                 .open()?,
             guest_init: install::open_guest_init()?,
+            image,
         })
     }
 }
@@ -62,7 +76,11 @@ impl VmSpec {
     /// Fails if this host cannot run a VM.
     pub fn new(resources: VmResources, source: Source) -> Result<Self> {
         Ok(Self {
-            kvm: install::kvm()?,
+            kvm: match source {
+                // This host has run its guest since it booted, so it needs no other trial.
+                Source::BootTemplate(_) => install::open_kvm()?,
+                _ => install::checked_kvm()?,
+            },
             resources,
             source,
             kernel_log: None,
@@ -78,10 +96,14 @@ impl VmSpec {
 
     pub(crate) fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         let source = match &self.source {
-            Source::Boot { kernel, guest_init } => [Some(kernel), guest_init.as_ref()],
-            Source::Snapshot(file) => [Some(file), None],
-            Source::Template(snapshot) => [Some(snapshot.file()), None],
-            Source::Stream => [None, None],
+            Source::Boot {
+                kernel,
+                guest_init,
+                image,
+            } => [Some(kernel), guest_init.as_ref(), image.as_ref()],
+            Source::BootTemplate(file) | Source::Snapshot(file) => [Some(file), None, None],
+            Source::Template(snapshot) => [Some(snapshot.file()), None, None],
+            Source::Stream => [None; 3],
         };
         let files = source
             .into_iter()
@@ -101,21 +123,26 @@ impl VmSpec {
         let jailed = jail::enter(&resources.rights, tree);
         let own = jailed.context("cannot jail the monitor as process.user")?;
         let small_pages = matches!(self.source, Source::Template(_));
-        let (boot, snapshot) = match self.source {
-            Source::Boot { kernel, guest_init } => {
+        let (boot, image, snapshot) = match self.source {
+            Source::Boot {
+                kernel,
+                guest_init,
+                image,
+            } => {
                 let boot = Boot {
                     kernel,
                     initramfs: initramfs::with_init(install::guest_init(guest_init)?),
                     command_line: resources.boot.command_line(),
                     cpu: resources.boot.cpu(),
                 };
-                (Some(boot), None)
+                (Some(boot), image, None)
             }
-            Source::Snapshot(file) => (None, Some(Snapshot::reopen(file)?)),
-            Source::Template(snapshot) => (None, Some(snapshot)),
-            Source::Stream => (None, None),
+            Source::BootTemplate(file) => (None, None, Some(Snapshot::open_image(file)?)),
+            Source::Snapshot(file) => (None, None, Some(Snapshot::reopen(file)?)),
+            Source::Template(snapshot) => (None, None, Some(snapshot)),
+            Source::Stream => (None, None, None),
         };
-        let machine = Machine::new(Config {
+        let config = Config {
             kvm: self.kvm,
             boot,
             vcpus: resources.largest().vcpus,
@@ -135,7 +162,11 @@ impl VmSpec {
                 ..Vsock::default()
             },
             debug_log: self.kernel_log,
-        });
+        };
+        let machine = match image {
+            Some(image) => Machine::in_image(config, &image),
+            None => Machine::new(config),
+        };
         match machine.and_then(|machine| machine.with_mountinfo(own.mountinfo).start_paused()) {
             Ok(vm) => Ok((vm, snapshot)),
             Err(error @ runxc_vmm::Error::Kernel(_)) => {

@@ -4,6 +4,7 @@
 //! whether for a container or a [`Template`]: [`Sandbox::start`] has a [`Launcher`] fork its monitor.
 //! The launcher is a new process of this program, so any thread may call anything here.
 
+mod boot_template;
 mod cgroup;
 mod clone_guard;
 mod helper;
@@ -21,6 +22,7 @@ mod save;
 mod setup;
 mod template;
 
+pub use boot_template::{BootTemplate, BootTemplates, TemplateInfo, TemplateVm};
 pub use cgroup::{Cgroup, CgroupManager, HostLimits};
 pub use helper::Placement;
 pub use launcher::{Launcher, spawn_exec_proxy};

@@ -81,8 +81,8 @@ pub struct SandboxRecord {
 }
 
 impl Sandbox {
-    /// Starts the launcher's VM, with no container yet. A guest that boots runs at once. Any other
-    /// waits to be filled, by [`load`](Self::load) or [`receive`](Self::receive).
+    /// Starts the launcher's VM, with no container yet. A guest that boots, or is a boot template's
+    /// clone, runs at once. Any other waits to be filled, by [`load`](Self::load) or [`receive`](Self::receive).
     pub fn start(launcher: &Launcher, resources: VmResources) -> Result<Self> {
         let (monitor, serial, holder) = launcher.start_monitor()?;
         Ok(Self {

@@ -16,7 +16,7 @@ const PREFIX: &str = "io.runxc.";
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Boot {
     pub kernel: String,
-    mode: String,
+    pub mode: String,
     abom: String,
     cpu: String,
 }
@@ -37,6 +37,7 @@ pub struct Annotations {
     kernel: Option<String>,
     mode: Option<String>,
     abom: Option<String>,
+    boot: Option<String>,
     seccomp: Option<String>,
     cpu: Option<String>,
     max_cpus: Option<String>,
@@ -52,6 +53,7 @@ impl Annotations {
             let (place, checked) = match key.as_str() {
                 MODE => (&mut parsed.mode, one_of(value, &MODES)),
                 ABOM => (&mut parsed.abom, one_of(value, &ABOM_CHOICES)),
+                BOOT => (&mut parsed.boot, one_of(value, &BOOT_CHOICES)),
                 SECCOMP => (&mut parsed.seccomp, one_of(value, &["auto", "on"])),
                 CPU => (&mut parsed.cpu, one_of(value, &CpuModel::NAMES)),
                 MAX_CPUS => (
@@ -97,6 +99,13 @@ impl Annotations {
             abom: or(&self.abom, settings.abom.as_deref().unwrap_or("on")),
             cpu: or(&self.cpu, settings.cpu.as_deref().unwrap_or("host")),
         }
+    }
+
+    /// A cold boot shares less with other VMs, so an image cannot overrule a setting that asks for it.
+    pub fn wants_cold_boot(&self, settings: &Settings) -> bool {
+        [&self.boot, &settings.boot]
+            .iter()
+            .any(|choice| choice.as_deref() == Some("cold"))
     }
 
     /// What a VM of this size may grow to, if it is to grow at all.

@@ -25,7 +25,7 @@ mod tests;
 mod values;
 mod vm_resources;
 
-pub use annotations::Boot;
+pub use annotations::{Annotations, Boot};
 pub use config::Spec;
 pub use features::features;
 pub use json::items;

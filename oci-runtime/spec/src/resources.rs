@@ -60,6 +60,15 @@ impl Limits {
         Ok(limits)
     }
 
+    /// Those of a container with `--memory` and `--cpus`.
+    pub fn of_size(memory: Option<u64>, cpus: Option<u64>) -> Self {
+        Self {
+            memory: memory.map(Limit::At),
+            cpuset: cpus,
+            ..Self::default()
+        }
+    }
+
     /// containerd gives a pod's first container the sums of its containers' limits.
     pub fn of_pod(annotations: &BTreeMap<String, String>) -> Result<Self> {
         let number = |name: &str| {

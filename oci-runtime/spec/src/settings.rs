@@ -9,12 +9,14 @@ use serde::{Deserialize, Deserializer};
 
 use crate::json;
 use crate::values::{
-    ABOM_CHOICES, ANNOTATIONS, MAX_VCPUS, MODES, check_kernel_name, one_of, parse_size,
+    ABOM_CHOICES, ANNOTATIONS, BOOT_CHOICES, MAX_VCPUS, MODES, check_kernel_name, one_of,
+    parse_size,
 };
 
 const DEFAULT_PATH: &str = "/etc/runxc/config.toml";
 const VERSION: i64 = 1;
 const MIN_MEMORY_MIB: u64 = 8;
+const DEFAULT_TEMPLATE_LIMIT: u64 = 256 << 20;
 
 /// What applies to a container that does not ask for anything else.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -39,6 +41,12 @@ pub struct Settings {
     pub(crate) kernel_folder: Option<PathBuf>,
     #[serde(deserialize_with = "annotations")]
     pub(crate) allowed_annotations: Option<Vec<String>>,
+    #[serde(deserialize_with = "boot")]
+    pub(crate) boot: Option<String>,
+    #[serde(deserialize_with = "absolute_path")]
+    pub(crate) template_dir: Option<PathBuf>,
+    #[serde(deserialize_with = "size")]
+    pub(crate) template_limit: Option<u64>,
 }
 
 impl Settings {
@@ -80,6 +88,16 @@ impl Settings {
         self.kernel_folder.as_deref()
     }
 
+    /// Where the machine's root keeps boot templates, if the administrator has chosen a place.
+    pub fn template_dir(&self) -> Option<&Path> {
+        self.template_dir.as_deref()
+    }
+
+    /// How many bytes one user's boot templates may take together.
+    pub fn template_limit(&self) -> u64 {
+        self.template_limit.unwrap_or(DEFAULT_TEMPLATE_LIMIT)
+    }
+
     /// The name of the kernel for containers that name none.
     pub fn kernel(&self) -> &str {
         self.kernel.as_deref().unwrap_or("default")
@@ -111,6 +129,16 @@ fn memory<'de, D: Deserializer<'de>>(source: D) -> Result<Option<u64>, D::Error>
             "memory is a size of at least \"{MIN_MEMORY_MIB}m\", unlike {text:?}"
         ))
     })
+}
+
+fn size<'de, D: Deserializer<'de>>(source: D) -> Result<Option<u64>, D::Error> {
+    checked(source, |text: String| {
+        parse_size(&text).ok_or(format!("{text:?} is not a size such as \"256m\""))
+    })
+}
+
+fn boot<'de, D: Deserializer<'de>>(source: D) -> Result<Option<String>, D::Error> {
+    checked(source, |word: String| one_of(&word, &BOOT_CHOICES))
 }
 
 fn vcpus<'de, D: Deserializer<'de>>(source: D) -> Result<Option<u64>, D::Error> {
@@ -178,7 +206,10 @@ mod tests {
 
     #[test]
     fn each_error_has_its_line_and_cause() {
-        let cases: [(&[u8], &str); 13] = [
+        let cases: [(&[u8], &str); 16] = [
+            (b"boot = \"warm\"", "none of auto, cold"),
+            (b"template_dir = \"t\"", "absolute"),
+            (b"template_limit = \"much\"", "not a size"),
             (b"memroy = 1", "memroy"),
             (b"[vm]", "`vm`"),
             (b"version = 2", "not 2"),

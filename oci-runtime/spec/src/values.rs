@@ -1,6 +1,7 @@
 //! The names and values that annotations and the settings have in common.
 
 pub const ABOM: &str = "io.runxc.abom";
+pub const BOOT: &str = "io.runxc.boot";
 pub const CPU: &str = "io.runxc.cpu";
 pub const KERNEL: &str = "io.runxc.kernel";
 pub const MAX_CPUS: &str = "io.runxc.max-cpus";
@@ -10,11 +11,12 @@ pub const MODE: &str = "io.runxc.mode";
 pub const SECCOMP: &str = "io.runxc.seccomp";
 
 /// Every annotation that runxc accepts under its prefix.
-pub const ANNOTATIONS: [&str; 8] = [
-    ABOM, CPU, KERNEL, MAX_CPUS, MAX_MEMORY, MERGE, MODE, SECCOMP,
+pub const ANNOTATIONS: [&str; 9] = [
+    ABOM, BOOT, CPU, KERNEL, MAX_CPUS, MAX_MEMORY, MERGE, MODE, SECCOMP,
 ];
 pub const MODES: [&str; 2] = ["ring0", "ring3"];
 pub const ABOM_CHOICES: [&str; 3] = ["on", "off", "eager"];
+pub const BOOT_CHOICES: [&str; 2] = ["auto", "cold"];
 pub const MAX_VCPUS: u64 = 64;
 
 pub fn one_of(value: &str, words: &[&str]) -> Result<String, String> {

@@ -4,7 +4,7 @@ use runxc_error::{Error, Result};
 use runxc_protocol::{self as protocol, Resources};
 use serde::{Deserialize, Serialize};
 
-use crate::{Boot, Limits, Plan, Rights, Settings, VmSize};
+use crate::{Annotations, Boot, Limits, Plan, Rights, Settings, VmSize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct VmResources {
@@ -21,26 +21,36 @@ pub struct VmResources {
 impl VmResources {
     /// The VM that a container would start.
     pub fn of(plan: &Plan, settings: &Settings) -> Result<Self> {
-        let size = VmSize::for_limits(plan.pod.as_ref().unwrap_or(&plan.limits), settings);
-        let ceiling = plan.options.ceiling(size)?;
-        if ceiling.is_some() && plan.pod.is_some() {
+        let limits = plan.pod.as_ref().unwrap_or(&plan.limits);
+        let mut vm = Self::for_any_user(limits, &plan.options, settings)?;
+        // A pod's containers come later, as any user.
+        if plan.pod.is_none() {
+            vm.rights = Rights::of(&plan.guest.process);
+        } else if vm.ceiling.is_some() {
             let reason = "a pod's VM keeps the size that it starts with";
             return Err(Error::refused(
                 "io.runxc.max-memory or io.runxc.max-cpus",
                 reason,
             ));
         }
+        Ok(vm)
+    }
+
+    /// The same for a container that is known only by its limits and annotations.
+    pub fn for_any_user(
+        limits: &Limits,
+        options: &Annotations,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let size = VmSize::for_limits(limits, settings);
+        let ceiling = options.ceiling(size)?;
         Ok(Self {
             size,
             ceiling,
             ram: ceiling.unwrap_or(size).ram(),
-            mergeable: plan.options.wants_merging(settings)?,
-            boot: plan.options.boot(settings),
-            rights: match plan.pod {
-                // Its containers come later, as any user.
-                Some(_) => Rights::of_any_user(),
-                None => Rights::of(&plan.guest.process),
-            },
+            mergeable: options.wants_merging(settings)?,
+            boot: options.boot(settings),
+            rights: Rights::of_any_user(),
         })
     }
 

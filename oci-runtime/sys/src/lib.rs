@@ -12,6 +12,7 @@ pub mod trace;
 
 use std::fs::File;
 use std::io;
+use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -27,6 +28,13 @@ pub fn checked(result: impl Into<i64>) -> io::Result<i64> {
         -1 => Err(io::Error::last_os_error()),
         value => Ok(value),
     }
+}
+
+/// /run for the machine's root, and `XDG_RUNTIME_DIR` for anyone else who has one.
+pub fn runtime_dir() -> PathBuf {
+    let own = std::env::var_os("XDG_RUNTIME_DIR").filter(|dir| !dir.is_empty());
+    let own = own.filter(|_| !privileges::is_host_root());
+    own.unwrap_or("/run".into()).into()
 }
 
 pub fn random<const N: usize>() -> io::Result<[u8; N]> {

@@ -7,4 +7,4 @@ mod descriptors;
 mod hooks;
 mod lifecycle;
 mod pods;
-mod template;
+mod spec;

@@ -14,6 +14,8 @@ bitflags::bitflags! {
         const RETIRE = 1 << 0;
         /// [`Step::CollectPages`]
         const COLLECT_PAGES = 1 << 1;
+        /// [`Command::ClockLag`]
+        const CLOCK_LAG = 1 << 2;
     }
 }
 
@@ -43,6 +45,8 @@ pub enum Command {
     Transfer(Step),
     /// Ends a VM that lives on elsewhere.
     Retire,
+    /// Asks how far the wall clock of a boot template's clone is behind the host's.
+    ClockLag,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -71,6 +75,7 @@ pub enum Answer {
     Ended(String),
     /// Sent unasked, after `Retire`.
     Retired,
+    Microseconds(i64),
 }
 
 impl crate::caller::Answer for Answer {

@@ -11,8 +11,8 @@ use runxc_ipc::messages::setup::Request as Setup;
 use runxc_monitor::{Source, VmSpec};
 use runxc_protocol::{self as protocol, Namespace};
 use runxc_sandbox::{
-    Cgroup, ContainerSetup, HostLimits, Joined, Launcher, Placement, Proxy, ProxyIo, Sandbox,
-    SandboxRecord, SetupChannel, Streams, hooks,
+    BootTemplate, BootTemplates, Cgroup, ContainerSetup, HostLimits, Joined, Launcher, Placement,
+    Proxy, ProxyIo, Sandbox, SandboxRecord, SetupChannel, Streams, hooks,
 };
 use runxc_spec::hooks::Stage;
 use runxc_spec::{Plan, Settings, UserNamespace, VmResources, json};
@@ -157,15 +157,16 @@ impl Creation<'_> {
         trace::step("state written");
 
         let pod = self.join_pod(source.is_some())?;
-        let (resources, vm, network) = match &pod {
-            Some(pod) => (pod.resources().clone(), None, None),
+        let (resources, vm, template, network) = match &pod {
+            Some(pod) => (pod.resources().clone(), None, None, None),
             None => {
-                let mut vm = self.new_vm(source.as_ref())?;
+                let (mut vm, template) =
+                    self.new_vm(source.as_ref(), options.kernel_log.is_some())?;
                 vm.kernel_log = options.kernel_log;
                 vm.listen(&dir.monitor_socket())?;
                 let network =
                     Listener::bind(&dir.network_socket()).context("cannot make a socket")?;
-                (vm.resources.clone(), Some(vm), Some(network))
+                (vm.resources.clone(), Some(vm), template, Some(network))
             }
         };
         let mut guest = self.describe(pod.as_ref(), &resources)?;
@@ -196,6 +197,9 @@ impl Creation<'_> {
         })?;
         self.record_helpers(&sandbox, proxy, &setup)?;
         trace::step("helpers started");
+        if let Some(template) = template {
+            template.renew(&sandbox)?;
+        }
         self.set_up_proxy(&mut sandbox, &setup)?;
         options.launch.write_pid(self.container.state().pid)?;
         match source {
@@ -221,14 +225,21 @@ impl Creation<'_> {
         Ok(Some(pod))
     }
 
-    fn new_vm(&self, source: Option<&RestoreSource>) -> Result<VmSpec> {
+    fn new_vm(
+        &self,
+        source: Option<&RestoreSource>,
+        logs_boot: bool,
+    ) -> Result<(VmSpec, Option<BootTemplate>)> {
         if let Some(source) = source {
             let resources = source.manifest.resources_under(self.plan, self.settings)?;
-            return VmSpec::new(resources, source.for_monitor()?);
+            return Ok((VmSpec::new(resources, source.for_monitor()?)?, None));
         }
         let resources = VmResources::of(self.plan, self.settings)?;
+        if !logs_boot && !self.plan.options.wants_cold_boot(self.settings) {
+            return BootTemplates::new(self.settings).vm(resources);
+        }
         let source = Source::boot(&resources, self.settings)?;
-        VmSpec::new(resources, source)
+        Ok((VmSpec::new(resources, source)?, None))
     }
 
     fn describe(&self, pod: Option<&Sandbox>, vm: &VmResources) -> Result<protocol::Container> {

@@ -14,12 +14,17 @@ use super::TIME_LIMIT;
 pub fn call(stream: &mut UnixStream, request: &Request) -> Result<Reply> {
     let limit = stream.read_timeout().ok().flatten().unwrap_or(TIME_LIMIT);
     let deadline = Instant::now() + limit;
-    protocol::call(&mut Hurried { stream, deadline }, request).map_err(|error| match error {
+    let answer = protocol::call(&mut Hurried { stream, deadline }, request);
+    answer.map_err(|error| late_or_failed(error, limit))
+}
+
+pub(super) fn late_or_failed(error: protocol::Error, limit: Duration) -> Error {
+    match error {
         protocol::Error::Io(error) if error.kind() == ErrorKind::WouldBlock => Error::Failed(
             format!("the guest did not answer within {} s", limit.as_secs()),
         ),
         other => guest_failure(other),
-    })
+    }
 }
 
 pub(super) fn guest_failure(error: protocol::Error) -> Error {

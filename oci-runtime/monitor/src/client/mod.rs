@@ -2,6 +2,7 @@
 
 mod files;
 mod guest;
+mod renew;
 mod transfer;
 
 use std::io::{self, ErrorKind};

@@ -162,6 +162,7 @@ impl Server<'_> {
                 Ok(Answer::Done)
             }
             Command::Transfer(step) => self.transfers.take(step, fd, self.peers[index].serial),
+            Command::ClockLag => Ok(Answer::Microseconds(self.vm.clock_lag_us())),
             Command::Retire => {
                 self.is_retired = true;
                 Ok(Answer::Done)

@@ -10,13 +10,13 @@ use crate::PageBuffer;
 
 pub struct Transfers<'a> {
     vm: &'a Vm,
-    state: State<'a>,
+    state: State,
     batch: Vec<u8>,
 }
 
-enum State<'a> {
+enum State {
     /// In these two the guest has never run, and this thread is not confined.
-    Blank(Import, Option<&'a Snapshot>),
+    Blank(Import, Option<Box<Snapshot>>),
     Filled,
     Running,
     /// With the connection that began it.
@@ -25,12 +25,22 @@ enum State<'a> {
 }
 
 impl<'a> Transfers<'a> {
-    pub fn blank(vm: &'a Vm, snapshot: Option<&'a Snapshot>) -> Self {
+    pub fn blank(vm: &'a Vm, snapshot: Option<Snapshot>) -> Self {
         Self {
             vm,
-            state: State::Blank(vm.import(), snapshot),
+            state: State::Blank(vm.import(), snapshot.map(Box::new)),
             batch: Vec::new(),
         }
+    }
+
+    /// Fills the VM from its snapshot, if it has one, and closes that. Through an open descriptor,
+    /// the file threads could open it again for writing.
+    pub fn load(&mut self) -> Result<()> {
+        if let State::Blank(_, Some(snapshot)) = &self.state {
+            self.vm.load(snapshot)?;
+            self.state = State::Filled;
+        }
+        Ok(())
     }
 
     /// Confines the calling thread, and only then lets the guest run.
@@ -103,10 +113,7 @@ impl<'a> Transfers<'a> {
                     return Ok(Answer::Last);
                 }
             }
-            (Step::Load, State::Blank(_, Some(snapshot)), _) => {
-                self.vm.load(snapshot)?;
-                self.state = State::Filled;
-            }
+            (Step::Load, State::Blank(_, Some(_)), _) => self.load()?,
             (Step::Resume, State::Filled, _) => self.run_guest()?,
             (Step::Resume, State::Committed, _) => {
                 self.vm.retake_locks()?;

@@ -12,6 +12,7 @@ mod manual;
 mod migrate;
 mod ps;
 mod spec;
+mod template;
 mod update;
 
 use std::fmt::Display;
@@ -76,6 +77,9 @@ pub enum Command {
     Start { id: String },
     /// Print a container's state
     State { id: String },
+    /// List, remove and prepare the booted kernels that containers start from
+    #[command(subcommand)]
+    Template(template::Template),
     /// Change a container's limits
     Update(update::Update),
     #[command(skip)]
@@ -114,6 +118,7 @@ impl Command {
             Self::Spec(spec) => spec.run()?,
             Self::Start { id } => runtime.open(&id)?.start()?,
             Self::State { id } => print(format_args!("{:#}", list::describe(&runtime.open(&id)?)))?,
+            Self::Template(template) => template.run()?,
             Self::Update(update) => update.run(&runtime)?,
             Self::Version => print(format_args!(
                 "runxc version {}\nspec: {OCI_VERSION}",

@@ -47,6 +47,7 @@ fn a_rootless_spec_runs_as_an_ordinary_user() {
             "exec {user} prefix/bin/runxc --root=state {words}"
         ))
         .current_dir(&bundle)
+        .env("XDG_RUNTIME_DIR", bundle.path())
         .run()
     };
     as_user("spec --rootless").ok();
@@ -62,4 +63,7 @@ fn a_rootless_spec_runs_as_an_ordinary_user() {
         fs::metadata(container.rootfs.join("made")).unwrap().uid(),
         4242
     );
+    let templates = as_user("template list --format=json").json();
+    let template = fs::metadata(templates[0]["path"].as_str().unwrap()).unwrap();
+    assert_eq!((template.uid(), template.mode() & 0o777), (4242, 0o400));
 }
