@@ -6,5 +6,5 @@ metadata:
 handler: runxc
 overhead:
   podFixed:
-    memory: 64Mi
+    memory: 48Mi
     cpu: 10m
