@@ -14,6 +14,9 @@ const DIFFERENCES: [(&str, &str); 3] = [
     ("ioperm", "OUT does not fault in ring 0"),
 ];
 
+/// The kernel is built without shadow stacks, and Linux deadlocks in vmaccess's `attach`.
+const FAIL_IN_EITHER_RING: [&str; 2] = ["test_shadow_stack", "vmaccess"];
+
 /// In ring 3 too. Every other must pass there.
 const FAIL_IN_THE_TESTBED: [&str; 1] = ["mov_ss_trap"];
 
@@ -80,7 +83,10 @@ fn agree_with_ring_3() {
     let control = run(Mode::Ring3);
     assert_eq!(control.len(), listed());
     let failing = control.iter().filter(|(_, (seen, _))| seen.status != 0);
-    let excused = |name: &str| is_in_testbed() && FAIL_IN_THE_TESTBED.contains(&name);
+    let excused = |name: &str| {
+        FAIL_IN_EITHER_RING.contains(&name)
+            || is_in_testbed() && FAIL_IN_THE_TESTBED.contains(&name)
+    };
     let unexcused: Vec<_> = failing.filter(|(name, _)| !excused(name)).collect();
     assert!(unexcused.is_empty(), "in ring 3: {unexcused:#?}");
 
