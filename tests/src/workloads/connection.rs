@@ -43,7 +43,11 @@ impl Connection {
     }
 
     pub fn send(&mut self, text: &str) -> io::Result<()> {
-        self.writer.write_all(text.as_bytes())
+        self.writer.write_all(text.as_bytes()).map_err(|error| {
+            // A program that has ended may have said why.
+            let last_words = self.line().unwrap_or_default();
+            io::Error::new(error.kind(), format!("{error}: {last_words}"))
+        })
     }
 
     /// The next line, without its ending.
