@@ -11,7 +11,11 @@ case $prefix in
 	;;
 esac
 drop_ins=/etc/containers/containers.conf.d
-[ "$(id -u)" = 0 ] || drop_ins=${XDG_CONFIG_HOME:-$HOME/.config}/containers/containers.conf.d
+templates=/run/runxc-templates
+if [ "$(id -u)" != 0 ]; then
+	drop_ins=${XDG_CONFIG_HOME:-$HOME/.config}/containers/containers.conf.d
+	templates=${XDG_RUNTIME_DIR:-/run/user/$(id -u)}/runxc-templates
+fi
 uninstall=$prefix/share/runxc/uninstall.sh
 cd "$(dirname "$0")"
 
@@ -45,6 +49,8 @@ claim "$drop_ins/50-runxc.conf"
 ln -sf "$prefix/share/runxc/engines/podman.conf" "$drop_ins/50-runxc.conf"
 
 claim "$uninstall"
+# Only now, so that a failed installation leaves them.
+record 'rm -rf' "$templates"
 printf '#!/bin/sh\n%s' "$undo" >"$uninstall"
 chmod 755 "$uninstall"
 undo=

@@ -21,6 +21,7 @@ left_nothing() {
 	local left
 	left=$(cd changes && find . '(' -path ./var -o -path ./etc/cni ')' -prune -o ! -type d -print -o -name '*runxc*' -print && find var -name '*runxc*')
 	[ -z "$left" ]
+	[ ! -e /run/runxc-templates ]
 }
 
 [ -z "$(type -p cargo runxc)" ]
