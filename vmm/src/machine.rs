@@ -57,7 +57,10 @@ impl Machine {
         validate(&config)?;
         let memory = memory::allocate(config.memory)?;
         if let Some(file) = image {
-            image::share(&memory, file).during("map the image")?;
+            // Loading names the fault of a kernel that cannot be read.
+            let boot = config.boot.as_ref();
+            let kernel = boot.and_then(|boot| boot::segments(&boot.kernel).ok());
+            image::share(&memory, file, &kernel.unwrap_or_default()).during("map the image")?;
         }
         config.paging.apply(&memory)?;
         let kvm = host::adopt(config.kvm);

@@ -1,6 +1,7 @@
 //! Direct kernel boot by the PVH protocol.
 
 mod mptable;
+mod segments;
 
 use std::fs::File;
 use std::io;
@@ -13,6 +14,7 @@ use vm_memory::{
     ByteValued, Bytes, GuestAddress, GuestMemory, GuestMemoryError, GuestMemoryRegion,
 };
 
+pub use self::segments::segments;
 use crate::config::InitramfsPart;
 use crate::error::{During, Error};
 use crate::layout::{self, virtio_address, virtio_irq};

@@ -3,9 +3,11 @@
 //! It begins with a snapshot that has no pages. From [`START`] on each page has its own place, and
 //! those that the guest never touched are holes. No checksum covers them.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
@@ -15,6 +17,7 @@ use super::Snapshot;
 use super::file::Layout;
 use super::resident::collapse;
 use crate::error::{During, Error};
+use crate::layout::DEVICE_HOLE;
 use crate::memory::{self, HUGE_PAGE, Memory, PAGE, PageSize};
 use crate::state::StateError;
 
@@ -24,9 +27,18 @@ const START: u64 = HUGE_PAGE;
 /// small, and gains more from huge pages than it wastes.
 const SMALL_GAP: u64 = (32 << 20) / PAGE;
 
-/// Makes an empty file the guest's memory.
-pub fn share(memory: &Memory, file: &File) -> io::Result<()> {
-    file.set_len(START + memory::size(memory))?;
+/// Makes an empty file the guest's memory. `filled` are the addresses that are about to be written.
+/// They get their huge pages now, which costs far less than gathering small ones later.
+pub fn share(memory: &Memory, file: &File, filled: &[Range<u64>]) -> io::Result<()> {
+    let size = memory::size(memory);
+    file.set_len(START + size)?;
+    let end = size.min(DEVICE_HOLE);
+    let filled = filled.iter().map(|range| range.start..range.end.min(end));
+    for start in dense(filled) {
+        // Linux collapses no range that is all a hole.
+        file.write_all_at(&[0], START + start)?;
+        collapse(file, START + start);
+    }
     let all = 0..memory::pages(memory);
     memory::map_file(memory, all, (file, START), MapFlags::SHARED)
 }
@@ -48,16 +60,26 @@ impl Snapshot {
     /// can. What VMs only read, such as the kernel's code, then takes one fault for each.
     pub fn gather_huge_pages(&self) -> Result<(), Error> {
         let extents = self.extents().during("read the image")?;
-        let mut used = std::collections::BTreeMap::<u64, u64>::new();
-        for page in extents.into_iter().flat_map(|(extent, _)| extent) {
-            *used.entry(page * PAGE / HUGE_PAGE).or_default() += PAGE;
-        }
-        used.retain(|_, bytes| *bytes >= HUGE_PAGE / 2);
-        for number in used.into_keys() {
-            collapse(&self.file, START + number * HUGE_PAGE);
+        let bytes = |(pages, _): (Range<u64>, _)| pages.start * PAGE..pages.end * PAGE;
+        for start in dense(extents.into_iter().map(bytes)) {
+            collapse(&self.file, START + start);
         }
         Ok(())
     }
+}
+
+/// The start of each huge page of which these ranges of bytes cover at least half.
+fn dense(ranges: impl Iterator<Item = Range<u64>>) -> impl Iterator<Item = u64> {
+    let mut covered = BTreeMap::<u64, u64>::new();
+    for range in ranges.filter(|range| !range.is_empty()) {
+        let first = range.start / HUGE_PAGE * HUGE_PAGE;
+        for start in (first..range.end).step_by(HUGE_PAGE as usize) {
+            *covered.entry(start).or_default() +=
+                range.end.min(start + HUGE_PAGE) - range.start.max(start);
+        }
+    }
+    covered.retain(|_, bytes| *bytes >= HUGE_PAGE / 2);
+    covered.into_keys()
 }
 
 /// Each run of pages that is no hole, with its offset. A VM that touched a hole would fill it.
@@ -85,4 +107,15 @@ pub fn choose_page_sizes(memory: &Memory, extents: &[(Range<u64>, u64)]) {
             memory::choose_page_size(memory, start..end, PageSize::Huge);
         }
     }
+}
+
+#[test]
+fn a_huge_page_is_dense_from_half_of_it_on() {
+    const MIB: u64 = 1 << 20;
+    let (halves, nearly) = (
+        [MIB..4 * MIB + MIB / 2, 5 * MIB..5 * MIB + MIB / 2],
+        8 * MIB..9 * MIB - 1,
+    );
+    let found: Vec<_> = dense(halves.into_iter().chain([nearly])).collect();
+    assert_eq!(found, [0, 2 * MIB, 4 * MIB]);
 }
