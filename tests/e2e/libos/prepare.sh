@@ -16,10 +16,18 @@ mkdir -p "$out"
 # mm/ reads from this which optional libraries there are: none.
 : >"$headers/usr/include/local_config.h"
 
+patient=$PWD/patient
+mkdir -p "$patient"
 cd "$RUNXC_KERNEL_SOURCE/tools/testing/selftests"
+# Their waiters give up after 30 ms, in which an emulated machine may not have started them all.
+for name in futex_wait futex_requeue; do
+	sed -E 's/^(#define (timeout_ns|WAKE_WAIT_US)) +([0-9]+)$/\1 (30 * \3)/' \
+		"futex/functional/$name.c" >"$patient/$name.c"
+done
 while read -r name when rest; do
 	[ "$when" = quick ] || [ "$RUNXC_FULL" = 1 ] || continue
 	arguments=
+	[ ! -e "$patient/$name.c" ] || rest=$patient/$name.c
 	[[ $rest != *' -- '* ]] || arguments=${rest#* -- }
 	echo "$name $arguments" >>"$out/commands"
 	[ "$out/$name" -nt "$list" ] || echo "-o $out/$name ${rest% -- *}"

@@ -19,7 +19,9 @@ fi
 # Whether the failure in `output` is one that ring 3 has too, now and then.
 is_by_chance() {
 	case $1 in
-	# They give their threads 10 ms, which a busy host can miss.
+	# prepare.sh has given these time enough.
+	futex_wait | futex_requeue) false ;;
+	# The others give their threads 10 ms, which a busy host can miss.
 	futex*) true ;;
 	# QEMU sets EFLAGS.RF in the frame of an INT3 that an interrupt came just before.
 	sigreturn*) grep -q 'mismatch: requested 0x\(...\); got 0x10\1$' output ;;
