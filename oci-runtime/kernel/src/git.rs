@@ -70,7 +70,7 @@ pub fn export(dir: &Path, series_dir: &Path) -> Result<()> {
     let out = tempfile::tempdir()?;
     git_in(dir)
         .args(["format-patch", "--quiet", "--zero-commit", "--no-signature"])
-        .args(["--no-numbered", BASE, "--output-directory"])
+        .args(["--abbrev=7", "--no-numbered", BASE, "--output-directory"])
         .arg(out.path())
         .run()?;
     let patches = files::list(out.path())?;
