@@ -36,6 +36,7 @@ pub fn prepare() -> Result<()> {
     let _ = sys::set("/sys/kernel/rcu_expedited", 1);
     attach("cgroup2", "cgroup2", cgroup::ROOT, None)?;
     cgroup::enable_controllers()?;
+    cgroup::prepare()?;
     attach(SHARE_TAG, "virtiofs", rootfs::SHARE, None)?;
     for (path, value) in SETTINGS {
         sys::set(path, value)?;

@@ -2,9 +2,11 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -16,6 +18,9 @@ use crate::sys;
 
 pub const ROOT: &str = "/sys/fs/cgroup";
 
+/// For the first container.
+static UNUSED: Mutex<Option<Cgroup>> = Mutex::new(None);
+
 /// Turns on every controller that the kernel has.
 pub fn enable_controllers() -> Result<()> {
     let root = Path::new(ROOT);
@@ -24,13 +29,22 @@ pub fn enable_controllers() -> Result<()> {
     sys::set(root.join("cgroup.subtree_control"), changes.join(" "))
 }
 
-/// What the present containers have used.
+/// Does before a template is saved what each of its clones would do.
+pub fn prepare() -> Result<()> {
+    // The kernel patches its code when a controller gets its first cgroup, and again for the first
+    // quota. That would split the huge pages of a clone's code, so this one keeps it all switched on.
+    let empty = ManuallyDrop::new(Cgroup::create()?);
+    // A kernel without the CPU controller has nothing to switch on.
+    let _ = empty.set("cpu.max", "100000");
+    let first = Cgroup::create()?;
+    *sys::lock(&UNUSED) = Some(first);
+    Ok(())
+}
+
+/// What the whole VM has used.
 pub fn cpu_time_of_all() -> io::Result<Duration> {
-    let entries = fs::read_dir(ROOT)?.flatten();
-    let groups = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    let texts = groups.filter_map(|group| fs::read_to_string(group.path().join("cpu.stat")).ok());
-    let total = texts.map(|text| counter(&text, "usage_usec")).sum();
-    Ok(Duration::from_micros(total))
+    let counters = fs::read_to_string(Path::new(ROOT).join("cpu.stat"))?;
+    Ok(Duration::from_micros(counter(&counters, "usage_usec")))
 }
 
 /// Removed when dropped.
@@ -40,6 +54,9 @@ impl Cgroup {
     /// It is not named after the container, whose ID could be that of a control file.
     pub fn create() -> Result<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
+        if let Some(unused) = sys::lock(&UNUSED).take() {
+            return Ok(unused);
+        }
         let name = format!("container-{}", NEXT.fetch_add(1, Ordering::Relaxed));
         let path = Path::new(ROOT).join(name);
         fs::create_dir(&path).context("create the container's cgroup")?;

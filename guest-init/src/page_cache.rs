@@ -12,7 +12,7 @@ use crate::{cgroup, sys};
 
 /// This is the only timer of an idle guest-init.
 const PERIOD: Duration = Duration::from_secs(120);
-/// Containers that used less CPU time in a period count as idle.
+/// A VM that used less CPU time in a period counts as idle.
 const IDLE: Duration = Duration::from_millis(120);
 /// Less would hardly free a block that is large enough to report.
 const WORTHWHILE: u64 = 4 << 20;
@@ -51,7 +51,7 @@ pub fn start_ageing() -> Result<()> {
 }
 
 pub fn note_restore() -> io::Result<()> {
-    Usage::now().map(|usage| SHARED.store(usage.unmapped, Relaxed))
+    Usage::of_memory().map(|usage| SHARED.store(usage.unmapped, Relaxed))
 }
 
 /// Returns what is left.
@@ -87,11 +87,18 @@ fn unused(before: Usage, now: Usage, shared: u64) -> Unused {
 
 impl Usage {
     fn now() -> io::Result<Self> {
+        Ok(Self {
+            cpu: cgroup::cpu_time_of_all()?,
+            ..Self::of_memory()?
+        })
+    }
+
+    fn of_memory() -> io::Result<Self> {
         let counters = fs::read_to_string("/proc/vmstat")?;
         let bytes = |name| cgroup::counter(&counters, name) * PAGE;
         let inactive = bytes("nr_inactive_file");
         Ok(Self {
-            cpu: cgroup::cpu_time_of_all()?,
+            cpu: Duration::ZERO,
             unmapped: (inactive + bytes("nr_active_file")).saturating_sub(bytes("nr_mapped")),
             inactive,
         })

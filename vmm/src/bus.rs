@@ -9,13 +9,15 @@ use vm_memory::{Bytes, GuestAddress};
 use crate::console::Console;
 use crate::exit::ExitReason;
 use crate::layout::{REBOOT_FLAG, VIRTIO, VIRTIO_STRIDE};
-use crate::memory::Memory;
+use crate::memory::{self, Memory, PAGE};
 use crate::sync::lock;
 use crate::virtio::Transport;
 
 const SERIAL: Range<u16> = 0x3f8..0x400;
 const KEYBOARD_CONTROLLER: u16 = 0x64;
 const PULSE_RESET: u8 = 0xfe;
+/// Takes the address of a page, with a count of pages in its low bits.
+const DISCARD: u16 = 0x5e4;
 const WARM_REBOOT: u16 = 0x1234;
 
 pub struct Bus {
@@ -48,6 +50,10 @@ impl Bus {
                 Ok(WARM_REBOOT) => ExitReason::Panic,
                 _ => ExitReason::Reset,
             });
+        } else if let (DISCARD, Ok(bytes)) = (port, data.try_into()) {
+            let value = u64::from(u32::from_le_bytes(bytes));
+            let (address, len) = (value / PAGE * PAGE, value % PAGE * PAGE);
+            memory::slice(&self.memory, address, len as usize).inspect(memory::punch_hole);
         }
         Ok(())
     }
@@ -75,12 +81,11 @@ impl Bus {
 
 #[cfg(test)]
 mod tests {
-    use std::io::{Read, Seek};
+    use std::io::{Read, Seek, Write};
 
     use runxc_fuzz as fuzz;
 
     use super::*;
-    use crate::memory;
     use crate::sync::event;
 
     fn bus(copy: Option<std::fs::File>) -> Bus {
@@ -93,6 +98,32 @@ mod tests {
 
     fn log(bus: &Bus) -> String {
         lock(&bus.console).log()
+    }
+
+    #[test]
+    fn only_a_vm_that_boots_in_an_image_can_discard_its_pages() {
+        use rustix::mm::MapFlags;
+
+        for (sharing, left) in [(MapFlags::SHARED, 0), (MapFlags::PRIVATE, 7)] {
+            let mut file = tempfile::tempfile_in("/dev/shm").unwrap();
+            file.write_all(&[7; 3 * PAGE as usize]).unwrap();
+            let memory = memory::allocate(3 * PAGE).unwrap();
+            memory::map_file(&memory, 0..3, (&file, 0), sharing).unwrap();
+            let bus = Bus {
+                memory,
+                ..bus(None)
+            };
+            // The first reaches beyond the memory.
+            for value in [0x0004u32, 0x1001] {
+                bus.port_out(DISCARD, &value.to_le_bytes()).unwrap();
+            }
+            let first_of = |page| {
+                bus.memory
+                    .read_obj::<u8>(GuestAddress(page * PAGE))
+                    .unwrap()
+            };
+            assert_eq!([0, 1, 2].map(first_of), [7, left, 7]);
+        }
     }
 
     #[test]

@@ -4,12 +4,13 @@ use std::fs::File;
 use std::sync::{Arc, Mutex};
 
 use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
-use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
+use kvm_ioctls::VmFd;
 
 use crate::bus::Bus;
 use crate::config::{Config, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Share, Vsock};
 use crate::console::Console;
 use crate::cpu::{Vcpu, features};
+use crate::doorbells::Doorbells;
 use crate::error::{During, Error};
 use crate::exit::{Ending, ExitReason};
 use crate::memory::{self, Memory, Paging};
@@ -17,8 +18,8 @@ use crate::seccomp::Kind;
 use crate::snapshot::image;
 use crate::state::Saved;
 use crate::sync::{event, lock};
-use crate::thread::Spawner;
-use crate::virtio::{self, Interrupt, Transport, Worker};
+use crate::thread::spawn;
+use crate::virtio::{self, Interrupt, Worker};
 use crate::vm::{Parts, Vm};
 use crate::{boot, host, layout};
 
@@ -130,7 +131,7 @@ impl Machine {
 
     /// Starts the VM's threads, each under its seccomp filter, but not the guest. The caller can
     /// then fill a blank VM and [confine](crate::seccomp::confine) itself, before
-    /// [`Vm::resume`]. With a share, the process's umask becomes 0.
+    /// [`Vm::resume`].
     pub fn start_paused(self) -> Result<Vm, Error> {
         let ending = Arc::new(Ending::new().during("create the VM's events")?);
         self.spawn_threads(&ending)
@@ -154,7 +155,6 @@ impl Machine {
 
         let mut changes = None;
         if let Some(share) = self.share {
-            let spawner = Spawner::new(Kind::Files, ending)?;
             let mut files = new_worker()?;
             let transport = files.add(line(&transports), |watcher| {
                 virtio::Fs::new(share, self.mountinfo, &self.memory, &watcher)
@@ -163,23 +163,29 @@ impl Machine {
                 changes = Some(fs.changes.clone());
                 fs.jobs.clone()
             });
-            for _ in 0..virtio::FILE_THREADS {
+            let thread = |_| {
                 let (jobs, mut worker) = (jobs.clone(), files.spare());
-                spawner.spawn("files", move || {
+                ("files".into(), move || {
                     while jobs.wait_to_lead() {
                         worker.run();
                     }
-                })?;
-            }
+                })
+            };
+            spawn(Kind::Files, ending, (0..virtio::FILE_THREADS).map(thread))?;
             transports.push(transport);
         }
-        wire(&self.vm, &transports).during("wire the devices")?;
+        // An empty network slot waits for its tap.
+        let doorbells = Doorbells::new(&self.vm)?;
+        for (index, transport) in transports.iter().enumerate().skip(NIC_SLOTS.into()) {
+            doorbells.wire(index, transport)?;
+        }
         let completion = ending.clone();
-        Spawner::new(Kind::Devices, ending)?.spawn("devices", move || {
+        let serve = move || {
             changes.inspect(virtio::Changes::listen);
             devices.run();
             completion.complete();
-        })?;
+        };
+        spawn(Kind::Devices, ending, [("devices".into(), serve)])?;
 
         let identities = self.vcpus.iter().map(|vcpu| Saved::of(&vcpu.identity()));
         let vm = Vm::new(Parts {
@@ -191,6 +197,7 @@ impl Machine {
             },
             ending: ending.clone(),
             kvm: self.vm,
+            doorbells,
             vcpus: self.vcpus.into_iter().map(Mutex::new).collect(),
             supported: self.supported,
             paging: self.paging,
@@ -200,18 +207,18 @@ impl Machine {
             clock_lag_us: Mutex::default(),
         });
         vm.pause()?;
-        let spawner = Spawner::new(Kind::Vcpu, ending)?;
-        for id in 0..vm.0.vcpus.len() {
+        let thread = |id: usize| {
             // KVM drops the console's irqfd when the VM's descriptor closes, so each vCPU holds it.
             let vm = vm.0.clone();
-            spawner.spawn(&format!("vcpu{id}"), move || {
+            (format!("vcpu{id}"), move || {
                 let run = || {
                     let outcome = lock(&vm.vcpus[id]).run(&vm.bus);
                     outcome.unwrap_or_else(|reason| vm.ending.begin(reason));
                 };
                 while vm.ending.pause_gate.turn(run) {}
-            })?;
-        }
+            })
+        };
+        spawn(Kind::Vcpu, ending, (0..vm.0.vcpus.len()).map(thread))?;
         Ok(vm)
     }
 }
@@ -242,20 +249,4 @@ fn interrupt(vm: &Arc<VmFd>, irq: u32) -> Interrupt {
             let _ = vm.set_irq_line(irq, level);
         }
     })
-}
-
-/// Lets KVM pass kicks without leaving the kernel, and swallow the
-/// acknowledgements, which mean nothing on an edge-triggered line.
-fn wire(vm: &VmFd, transports: &[Arc<Transport>]) -> std::io::Result<()> {
-    let unheard = event()?;
-    for (index, transport) in transports.iter().enumerate() {
-        let register = |offset| IoEventAddress::Mmio(layout::virtio_address(index) + offset);
-        vm.register_ioevent(
-            transport.kick_event(),
-            &register(virtio::QUEUE_NOTIFY),
-            NoDatamatch,
-        )?;
-        vm.register_ioevent(&unheard, &register(virtio::INTERRUPT_ACK), NoDatamatch)?;
-    }
-    Ok(())
 }

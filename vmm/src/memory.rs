@@ -76,6 +76,16 @@ pub fn choose_page_size(memory: &Memory, range: Range<u64>, size: PageSize) {
     }
 }
 
+/// Gives the VM its own copy of these pages, as a write would. It needs Linux 5.14.
+pub fn populate(memory: &Memory, range: Range<u64>) -> io::Result<()> {
+    for part in slices_of(memory, range).flatten() {
+        let start = part.ptr_guard_mut().as_ptr().cast();
+        // SAFETY: the range is our own mapping, and keeps its contents.
+        unsafe { madvise(start, part.len(), Advice::LinuxPopulateWrite) }?;
+    }
+    Ok(())
+}
+
 /// Puts a part of a file in the place of these pages. `sharing` is `SHARED` or `PRIVATE`.
 pub fn map_file(
     memory: &Memory,
@@ -170,6 +180,14 @@ pub fn discard(range: &VolatileSlice) {
             Advice::LinuxDontNeed,
         )
     };
+}
+
+/// Takes whole pages out of the image that a VM boots in. For any other VM it does nothing.
+pub fn punch_hole(pages: &VolatileSlice) {
+    let start = pages.ptr_guard_mut().as_ptr().cast();
+    // Linux refuses this for a private mapping.
+    // SAFETY: the pages lie in guest memory, to which no reference exists.
+    let _ = unsafe { madvise(start, pages.len(), Advice::LinuxRemove) };
 }
 
 /// Gives the memory to a VM, or changes whether KVM logs the writes to it.

@@ -21,42 +21,66 @@ const FAULTS: [i32; 6] = [
     libc::SIGTRAP,
 ];
 
-/// Starts threads of one kind.
-pub struct Spawner {
+/// Starts threads of one kind, each with a name and its work, and returns once all are under their
+/// seccomp filter. If one panics, the VM ends.
+pub fn spawn<W: FnOnce() + Send + 'static>(
+    kind: Kind,
+    ending: &Arc<Ending>,
+    threads: impl IntoIterator<Item = (String, W)>,
+) -> Result<(), Error> {
+    let mut others = Vec::from_iter(threads);
+    let Some(last) = others.pop() else {
+        return Ok(());
+    };
+    let launch = |filter: Filter| Launch {
+        kind,
+        filter: filter.into(),
+        ending: ending.clone(),
+    };
+    if others.is_empty() {
+        return launch(Filter::new(&kind.allowlist())?).start(last, || Ok(()));
+    }
+    // The kernel compiles a filter for each thread that installs it, but not for one that inherits it.
+    let [inherited, own] = Filter::in_two_steps(&kind.allowlist())?;
+    let launch = launch(own);
+    launch.clone().start(last, move || {
+        inherited.install()?;
+        let start = |thread| launch.clone().start(thread, || Ok(()));
+        others.into_iter().try_for_each(start)
+    })
+}
+
+#[derive(Clone)]
+struct Launch {
     kind: Kind,
     filter: Arc<Filter>,
     ending: Arc<Ending>,
 }
 
-impl Spawner {
-    pub fn new(kind: Kind, ending: &Arc<Ending>) -> Result<Self, Error> {
-        Ok(Self {
-            kind,
-            filter: Arc::new(Filter::new(&kind.allowlist())?),
-            ending: ending.clone(),
-        })
-    }
-
-    /// Returns once the thread is under its seccomp filter. If `work` panics,
-    /// the VM ends.
-    pub fn spawn(&self, name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Error> {
-        let (kind, filter, ending) = (self.kind, self.filter.clone(), self.ending.clone());
+impl Launch {
+    /// The new thread runs `first` before it installs the filter.
+    fn start(
+        self,
+        (name, work): (String, impl FnOnce() + Send + 'static),
+        first: impl FnOnce() -> Result<(), Error> + Send + 'static,
+    ) -> Result<(), Error> {
         let failure = ExitReason::Failed(format!("a bug in the VMM's {name} thread"));
-        let (report, outcome) = mpsc::channel();
+        let (report, outcome) = mpsc::sync_channel(1);
         let body = move || {
-            let confined = prepare(kind)
+            let confined = prepare(self.kind)
                 .during("prepare a thread")
-                .and_then(|()| filter.install());
+                .and_then(|()| first())
+                .and_then(|()| self.filter.install());
             let proceed = confined.is_ok();
             // The caller waits for it.
             let _ = report.send(confined);
             if proceed && catch_unwind(AssertUnwindSafe(work)).is_err() {
-                ending.begin(failure);
-                ending.complete();
+                self.ending.begin(failure);
+                self.ending.complete();
             }
         };
         thread::Builder::new()
-            .name(name.into())
+            .name(name)
             .spawn(body)
             .during("start a thread")?;
         outcome

@@ -14,6 +14,7 @@ use kvm_ioctls::VmFd;
 use crate::bus::Bus;
 use crate::config::{NIC_SLOTS, Nic};
 use crate::cpu::Vcpu;
+use crate::doorbells::Doorbells;
 use crate::error::Error;
 use crate::exit::{Ending, Exit, ExitReason};
 use crate::layout::VIRTIO_DEVICES;
@@ -30,6 +31,7 @@ pub(crate) struct Parts {
     pub bus: Bus,
     pub ending: Arc<Ending>,
     pub kvm: Arc<VmFd>,
+    pub doorbells: Doorbells,
     /// Each is locked by its thread, unless the VM is paused.
     pub vcpus: Vec<Mutex<Vcpu>>,
     /// What each vCPU has told the guest of itself.
@@ -129,24 +131,22 @@ impl Vm {
 
     /// Fills an empty slot. The guest then binds its virtio-mmio driver to it.
     pub fn attach_nic(&self, slot: u8, nic: Nic) -> Result<(), Error> {
-        self.with_slot(slot, |net| net.attach(nic))
+        let device = self.slot(slot)?;
+        self.0.doorbells.wire(slot.into(), device)?;
+        device.with(|net: &mut Net| net.attach(nic))
     }
 
     /// Closes the slot's tap. The guest should have unbound its driver.
     pub fn detach_nic(&self, slot: u8) -> Result<(), Error> {
-        self.with_slot(slot, Net::detach)
+        self.slot(slot)?.with(Net::detach)
     }
 
-    fn with_slot(
-        &self,
-        slot: u8,
-        change: impl FnOnce(&mut Net) -> Result<(), Error>,
-    ) -> Result<(), Error> {
+    fn slot(&self, slot: u8) -> Result<&Transport, Error> {
         if slot >= NIC_SLOTS {
             return Err(Error::Config(format!(
                 "a VM has at most {NIC_SLOTS} network interfaces"
             )));
         }
-        self.0.bus.virtio[usize::from(slot)].with(change)
+        Ok(&self.0.bus.virtio[usize::from(slot)])
     }
 }

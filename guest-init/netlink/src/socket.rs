@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send};
@@ -36,7 +37,7 @@ impl Socket {
         Ok(Self {
             fd: open()?,
             sequence: 0,
-            buffer: vec![0; BUFFER_LEN],
+            buffer: Vec::with_capacity(BUFFER_LEN),
         })
     }
 
@@ -84,8 +85,15 @@ impl Socket {
         retry_on_intr(|| send(&self.fd, &bytes, SendFlags::empty()))?;
         let (mut bodies, mut consistent) = (Vec::new(), true);
         loop {
-            let (len, _) = retry_on_intr(|| recv(&self.fd, &mut self.buffer, RecvFlags::empty()))?;
-            let mut rest = &self.buffer[..len];
+            self.buffer.clear();
+            retry_on_intr(|| {
+                recv(
+                    &self.fd,
+                    spare_capacity(&mut self.buffer),
+                    RecvFlags::empty(),
+                )
+            })?;
+            let mut rest = &self.buffer[..];
             while let Some(len) = u32_at(rest, 0).map(|len| len as usize) {
                 let body = rest
                     .get(HEADER_LEN..len)

@@ -157,11 +157,12 @@ impl Remote {
 }
 
 fn copy_in(mut source: impl Read, stream: u32, credit: &Watched<Credit>, remote: &Remote) {
-    let mut buffer = vec![0; MAX_CHUNK];
+    // Most input is short or empty.
+    let mut buffer = vec![0; 1024];
     loop {
         let room = match &*credit.when(|credit| credit.bytes > 0 || credit.broken) {
             Credit { broken: true, .. } => return,
-            Credit { bytes, .. } => MAX_CHUNK.min(*bytes),
+            Credit { bytes, .. } => buffer.len().min(*bytes),
         };
         match source.read(&mut buffer[..room]) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -169,6 +170,9 @@ fn copy_in(mut source: impl Read, stream: u32, credit: &Watched<Credit>, remote:
             Ok(len) => {
                 credit.change(|credit| credit.bytes -= len);
                 remote.stream(stream, StreamEvent::Data(Bytes::from(&buffer[..len])));
+                if len == buffer.len() {
+                    buffer.resize(MAX_CHUNK, 0);
+                }
             }
         }
     }

@@ -40,7 +40,19 @@ pub async fn make_template(pool: &Arc<Pool>) -> Result<()> {
     sleep(REST).await;
     let instance = Arc::into_inner(instance).context("the template is still in use")?;
     let template = pool.template.clone();
-    Ok(spawn_blocking(move || template.keep(instance)).await??)
+    spawn_blocking(move || template.keep(instance)).await??;
+    learn_working_set(pool).await
+}
+
+/// One clone answers a request, to show which pages the others will write.
+async fn learn_working_set(pool: &Arc<Pool>) -> Result<()> {
+    let (template, bridge) = (pool.template.clone(), pool.bridge.clone());
+    let clone = Arc::new(spawn_blocking(move || template.spawn(bridge.as_ref(), drop)).await??);
+    // What it has written by a failure is still worth knowing.
+    let _ = timeout(pool.function.start_timeout.0, probe(&clone, &pool.function)).await;
+    let clone = Arc::into_inner(clone).context("the first clone is still in use")?;
+    let template = pool.template.clone();
+    Ok(spawn_blocking(move || template.learn_from(clone)).await??)
 }
 
 async fn warm_up(instance: &Arc<Sandbox>, function: &Function, last_error: &mut anyhow::Error) {

@@ -10,6 +10,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use oci_spec::runtime::Hooks;
 use runxc_error::{Context, Error, Result, Status};
 use runxc_network::identity::Addresses;
 use runxc_protocol::Stdio;
@@ -17,6 +18,7 @@ use runxc_sandbox::{Cgroup, SandboxRecord};
 use runxc_spec::{Spec, json};
 use runxc_sys::FileId;
 use runxc_sys::process::Process;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// Raise this when an older runxc would misread a record.
@@ -168,6 +170,19 @@ impl StateDir {
     }
 
     pub fn config(&self) -> Result<Spec> {
+        self.part_of_config()
+    }
+
+    /// Skips the rest, which for an engine's config is long.
+    pub fn hooks(&self) -> Result<Hooks> {
+        #[derive(Deserialize)]
+        struct Part {
+            hooks: Option<Hooks>,
+        }
+        Ok(self.part_of_config::<Part>()?.hooks.unwrap_or_default())
+    }
+
+    fn part_of_config<T: DeserializeOwned>(&self) -> Result<T> {
         json::parse(
             &self.found(fs::read(self.path.join(CONFIG)), "read")?,
             CONFIG,

@@ -34,6 +34,7 @@ impl Monitor<'_> {
         let isolated = isolated.context("cannot close inherited descriptors");
 
         let listener = self.spec.listener.take();
+        let working_set = std::mem::take(&mut self.spec.working_set);
         let runs_at_once = matches!(
             self.spec.source,
             Source::Boot { .. } | Source::BootTemplate(_)
@@ -42,7 +43,7 @@ impl Monitor<'_> {
             Ok(built) => built,
             Err(error) => return Self::fail(&self.first_holder, &error),
         };
-        let mut transfers = Transfers::blank(&vm, snapshot);
+        let mut transfers = Transfers::blank(&vm, snapshot.zip(Some(working_set)));
         if runs_at_once && let Err(error) = transfers.load().and_then(|()| transfers.run_guest()) {
             return Self::fail(&self.first_holder, &error);
         }

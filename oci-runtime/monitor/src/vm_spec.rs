@@ -10,7 +10,7 @@ use runxc_ipc::parcel::{fd, optional_fd};
 use runxc_protocol::{READY_PORT, SHARE_TAG};
 use runxc_spec::{Settings, VmResources};
 use runxc_sys::{fork, privileges, signals};
-use runxc_vmm::{Boot, Config, Machine, Paging, Share, Snapshot, Vm, Vsock};
+use runxc_vmm::{Boot, Config, Machine, Paging, Share, Snapshot, Vm, Vsock, WorkingSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{Kernels, initramfs, install, jail, kernels};
@@ -21,6 +21,8 @@ pub struct VmSpec {
     kvm: File,
     pub resources: VmResources,
     pub source: Source,
+    /// Of a template's clones.
+    pub working_set: WorkingSet,
     #[serde(with = "optional_fd")]
     pub kernel_log: Option<File>,
     /// Without it, only the first holder can reach the monitor.
@@ -83,6 +85,7 @@ impl VmSpec {
             },
             resources,
             source,
+            working_set: WorkingSet::default(),
             kernel_log: None,
             listener: None,
         })

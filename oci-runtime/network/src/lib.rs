@@ -32,7 +32,7 @@ pub use self::mirror::Mirror;
 use self::namespace::inside;
 pub use self::watcher::Watcher;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Options {
     /// Lets the guest send from any MAC or IP address.
     pub allow_spoofing: bool,

@@ -34,6 +34,9 @@ pub struct Mirror {
     refused: BTreeMap<u32, String>,
     /// What the guest has, or `None` after a failure.
     sent: Option<Network>,
+    /// What the last sync had beside the namespace, if it succeeded: the options, and whether there
+    /// was a resolver.
+    synced_with: Option<(Options, bool)>,
 }
 
 impl Mirror {
@@ -51,24 +54,33 @@ impl Mirror {
             ports: BTreeMap::new(),
             refused: BTreeMap::new(),
             sent: (!options.is_arriving).then(Network::default),
+            synced_with: None,
         })
     }
 
     /// Brings the taps and the guest up to date. The guest is not asked if nothing has changed.
     pub fn sync(&mut self, vm: &Arc<dyn Vm>) -> Result<(), Error> {
+        let inputs = (self.options, self.resolver.is_present());
+        if self.synced_with.take() != Some(inputs) || self.changes.take() {
+            self.sync_anew(vm, inputs.1)?;
+        }
+        self.synced_with = Some(inputs);
+        Ok(())
+    }
+
+    fn sync_anew(&mut self, vm: &Arc<dyn Vm>, has_resolver: bool) -> Result<(), Error> {
         // An engine that is halfway through a change can make a step fail.
         for _ in 1..ATTEMPTS {
-            match self.try_sync(vm) {
+            match self.try_sync(vm, has_resolver) {
                 Err(Error::Host { .. } | Error::Guest(Failed(_))) if self.changes.take() => {}
                 result => return result,
             }
         }
-        self.try_sync(vm)
+        self.try_sync(vm, has_resolver)
     }
 
-    fn try_sync(&mut self, vm: &Arc<dyn Vm>) -> Result<(), Error> {
+    fn try_sync(&mut self, vm: &Arc<dyn Vm>, has_resolver: bool) -> Result<(), Error> {
         let snapshot = self.read()?;
-        let has_resolver = self.resolver.is_present();
         let gone = self
             .ports
             .extract_if(.., |index, _| !snapshot.links.contains_key(index));

@@ -24,7 +24,7 @@ mod template;
 
 pub use boot_template::{BootTemplate, BootTemplates, TemplateInfo, TemplateVm};
 pub use cgroup::{Cgroup, CgroupManager, HostLimits};
-pub use helper::Placement;
+pub use helper::{Placement, fork_helper};
 pub use launcher::{Launcher, spawn_exec_proxy};
 pub use manifest::Manifest;
 pub use migration::{Incoming, Offer, Pass, Report, Storage, Strategy};

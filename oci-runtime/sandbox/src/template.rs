@@ -137,6 +137,16 @@ impl Template {
         Ok(sandbox)
     }
 
+    /// Ends a clone, which must be the only one. Later clones start with their own copy of the pages
+    /// that it has written.
+    pub fn learn_from(&self, clone: Sandbox) -> Result<()> {
+        // One that has ended has nothing to teach.
+        let written = clone.connect(TIME_LIMIT)?.working_set().unwrap_or_default();
+        drop(clone);
+        let request = launcher::Request::KeepWorkingSet(written.0);
+        self.family.launcher.call(&request, None).map(drop)
+    }
+
     fn start_sandbox(&self) -> Result<(Sandbox, Arc<Client>)> {
         let mut sandbox = Sandbox::start(&self.family.launcher, self.resources.clone())?;
         sandbox.guard = Some(CloneGuard {

@@ -1,7 +1,8 @@
 //! Mounting by descriptor, which no rename or symbolic link can redirect.
 
 use std::ffi::OsString;
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
@@ -135,7 +136,9 @@ impl Entry {
 }
 
 pub fn table() -> io::Result<Vec<Entry>> {
-    let text = std::fs::read("/proc/self/mountinfo")?;
+    // The file has no size, and `fs::read` would begin with 32 bytes.
+    let mut text = Vec::with_capacity(8192);
+    File::open("/proc/self/mountinfo")?.read_to_end(&mut text)?;
     Ok(text
         .split(|&byte| byte == b'\n')
         .filter_map(parse)

@@ -1,5 +1,6 @@
 //! Names a process in a way that survives the reuse of its ID.
 
+use std::io::Read;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 use std::{fs, io};
@@ -18,8 +19,10 @@ pub struct Process {
 
 impl Process {
     pub fn find(pid: i32) -> io::Result<Self> {
-        let stat = fs::read(format!("/proc/{pid}/stat"))?;
-        let start_time = start_time(&String::from_utf8_lossy(&stat));
+        // The field lies within the first read, and a start looks at a dozen processes.
+        let mut stat = [0; 1024];
+        let len = fs::File::open(format!("/proc/{pid}/stat"))?.read(&mut stat)?;
+        let start_time = start_time(&String::from_utf8_lossy(&stat[..len]));
         let start_time = start_time.ok_or(io::ErrorKind::InvalidData)?;
         Ok(Self { pid, start_time })
     }

@@ -1,7 +1,7 @@
 //! What the monitor can reach, as the host's /proc tells it.
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{FileExt, symlink};
 use std::path::{Path, PathBuf};
 
 use runxc_tests::{Container, Run, json, scratch, sh};
@@ -188,4 +188,29 @@ fn a_container_without_rights_gets_a_monitor_without_them() {
         fs::read(volume.path().join("own/copy")).unwrap(),
         b"shared\n"
     );
+}
+
+/// The proxy runs the hook, so finding the secret there shows that the search works.
+#[test]
+fn the_monitor_has_no_copy_of_the_config() {
+    const SECRET: &str = "TOKEN=only-for-the-hook";
+    let hook = json!({"path": "/bin/true", "env": [SECRET]});
+    let container = Container::busybox()
+        .sh("echo up; sleep 999")
+        .set("/hooks", json!({"createContainer": [hook]}));
+    let mut running = container.spawn();
+    running.wait_for("up");
+    let heap_has_it = |name| {
+        let process = format!("/proc/{}", container.helper(name).unwrap());
+        let maps = fs::read_to_string(format!("{process}/maps")).unwrap();
+        let heap = maps.lines().find(|line| line.ends_with("[heap]")).unwrap();
+        let mut ends = heap.split([' ', '-']);
+        let [start, end] = [(); 2].map(|()| u64::from_str_radix(ends.next().unwrap(), 16).unwrap());
+        let mut bytes = vec![0; (end - start) as usize];
+        let memory = fs::File::open(format!("{process}/mem")).unwrap();
+        memory.read_exact_at(&mut bytes, start).unwrap();
+        String::from_utf8_lossy(&bytes).contains(SECRET)
+    };
+    assert!(heap_has_it("runxc:stand-in"));
+    assert!(!heap_has_it("runxc:monitor"));
 }

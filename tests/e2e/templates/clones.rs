@@ -101,3 +101,17 @@ fn a_small_clone_has_small_pages_and_a_large_one_huge_pages() {
     let large = huge_mib("200");
     assert!(large >= 150, "{large} MiB");
 }
+
+#[test]
+fn a_clone_leaves_the_huge_pages_of_the_kernels_code_whole() {
+    if !is_in_testbed() {
+        skip!("this host may not give a tmpfs huge pages");
+    }
+    let container = Container::busybox().memory_mib(64).sh("echo up; sleep 1d");
+    let mut running = container.spawn();
+    running.wait_for("up");
+    let sizes = monitor_file(&container, "smaps_rollup");
+    let words: Vec<_> = sizes.split_whitespace().collect();
+    let huge = words.windows(2).find(|pair| pair[0] == "ShmemPmdMapped:");
+    assert!(huge.unwrap()[1].parse::<u64>().unwrap() >= 6144, "{sizes}");
+}

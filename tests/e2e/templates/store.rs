@@ -1,9 +1,10 @@
 //! The directory of templates, under faults and in an administrator's hands.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
-use runxc_tests::{Container, Run, checkout, sh};
+use runxc_tests::{Container, Run, Value, checkout, json, sh};
 
 use super::{Host, monitor_file};
 
@@ -41,7 +42,32 @@ fn a_cut_corrupt_or_stale_template_is_made_again() {
         assert_eq!(host.list("status"), ["ready"]);
     }
     assert_eq!(host.run(&container).stderr, "");
-    assert_eq!(fs::read_dir(host.templates()).unwrap().count(), 1);
+    assert_eq!(fs::read_dir(host.templates()).unwrap().count(), 2);
+}
+
+#[test]
+fn the_first_clone_notes_its_working_set_and_a_damaged_one_is_replaced() {
+    let (host, container) = (Host::new(""), Container::busybox().args(&["echo", "ran"]));
+    let path = Path::new(&host.template(&["warm", "--cpus=1"]).ok()).with_extension("pages");
+    let run = || {
+        let output = host.run(&container);
+        assert_eq!((&*output.ok(), &*output.stderr), ("ran", ""));
+        serde_json::from_slice::<Value>(&fs::read(&path).unwrap()).unwrap()
+    };
+    let pages = |noted: &Value| -> u64 {
+        let runs = noted["runs"].as_array().unwrap().iter();
+        runs.map(|run| run[1].as_u64().unwrap()).sum()
+    };
+    let mut noted = run();
+    assert!((100..1500).contains(&pages(&noted)), "{noted}");
+
+    noted["runs"] = json!([[0, 65535], [u32::MAX, 65535]]);
+    fs::write(&path, noted.to_string()).unwrap();
+    assert_eq!(run(), noted);
+    fs::write(&path, "{").unwrap();
+    assert!((100..1500).contains(&pages(&run())));
+    host.template(&["prune", "--all"]).ok();
+    assert!(!path.exists());
 }
 
 #[test]
@@ -79,7 +105,7 @@ fn an_image_cannot_overrule_the_setting_for_a_cold_boot() {
 
 #[test]
 fn the_least_recently_used_is_evicted_and_prune_takes_the_unusable() {
-    let host = Host::new("template_limit = '48m'");
+    let host = Host::new("template_limit = '40m'");
     let warm = |mib: u64| {
         host.template(&["warm", "--cpus=1", &format!("--memory={mib}m")])
             .ok()

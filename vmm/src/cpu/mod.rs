@@ -10,9 +10,9 @@ mod saved;
 use std::time::Instant;
 use std::{io, thread};
 
-use kvm_bindings::{CpuId, KVM_INTERNAL_ERROR_EMULATION, kvm_cpuid_entry2};
+use kvm_bindings::{CpuId, KVM_INTERNAL_ERROR_EMULATION, kvm_cpuid_entry2, kvm_pre_fault_memory};
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
-use vmm_sys_util::ioctl::ioctl_with_ref;
+use vmm_sys_util::ioctl::{ioctl_with_mut_ref, ioctl_with_ref};
 
 use self::halt_exits::HaltExits;
 use self::retries::Retries;
@@ -24,6 +24,7 @@ use crate::exit::ExitReason;
 use crate::pause_gate::kick_signal;
 
 const KVM_SET_SIGNAL_MASK: libc::Ioctl = 0x4004_ae8b;
+const KVM_PRE_FAULT_MEMORY: libc::Ioctl = 0xc040_aed5;
 const USER_END: u64 = 1 << 47;
 const INVALID_OPCODE: u8 = 6;
 
@@ -71,6 +72,18 @@ impl Vcpu {
             .during("list CPUID leaves")?;
         self.cpuid = entries;
         self.fd.set_cpuid2(&cpuid).during("set a vCPU's CPUID")
+    }
+
+    /// Maps memory as the guest's faults would. It needs Linux 6.11.
+    pub fn map(&self, gpa: u64, size: u64) -> io::Result<()> {
+        let mut range = kvm_pre_fault_memory {
+            gpa,
+            size,
+            ..Default::default()
+        };
+        // SAFETY: the request reads and writes that structure.
+        os_result(unsafe { ioctl_with_mut_ref(&self.fd, KVM_PRE_FAULT_MEMORY, &mut range) })?;
+        Ok(())
     }
 
     fn halts(&self) -> Option<u32> {

@@ -17,6 +17,7 @@ const KVM_GET_XSAVE: u64 = 0x9000_aea4;
 const KVM_GET_XCRS: u64 = 0x8188_aea6;
 const KVM_GET_IRQCHIP: u64 = 0xc208_ae62;
 const KVM_IRQ_LINE: u64 = 0x4008_ae61;
+const KVM_IOEVENTFD: u64 = 0x4040_ae79;
 const KVM_GET_CLOCK: u64 = 0x8030_ae7c;
 const KVM_GET_DIRTY_LOG: u64 = 0x4010_ae42;
 const KVM_SET_USER_MEMORY_REGION: u64 = 0x4020_ae46;
@@ -51,6 +52,19 @@ pub const COMMON: &[Rule] = &[
     allow(SYS_exit_group),
 ];
 
+/// What starting a thread and confining it takes, beyond [`COMMON`].
+pub const SPAWNING: &[i64] = &[
+    SYS_clone,
+    SYS_clone3,
+    SYS_madvise,
+    SYS_prctl,
+    SYS_rseq,
+    SYS_sched_getaffinity,
+    SYS_seccomp,
+    SYS_set_robust_list,
+    SYS_unshare,
+];
+
 /// What the methods of [`Vm`](crate::Vm) need, beyond [`COMMON`].
 pub const CONTROL: &[Rule] = &[
     allow_if(SYS_socketpair, 0, AF_UNIX as u64),
@@ -58,6 +72,7 @@ pub const CONTROL: &[Rule] = &[
     allow_if(SYS_ioctl, 1, FIONBIO),
     allow_if(SYS_ioctl, 1, TUNSETVNETHDRSZ),
     allow_if(SYS_ioctl, 1, TUNSETOFFLOAD),
+    allow_if(SYS_ioctl, 1, KVM_IOEVENTFD),
     // Exports
     allow(SYS_pread64),
     allow_if(SYS_flock, 1, (LOCK_UN | LOCK_NB) as u64),
@@ -84,6 +99,8 @@ const VCPU: &[Rule] = &[
     allow(SYS_rt_sigtimedwait),
     // The halt port.
     allow(SYS_pread64),
+    // The discard port.
+    allow_if(SYS_madvise, 2, MADV_REMOVE as u64),
 ];
 
 /// vsock, net, rng and balloon.
@@ -108,7 +125,6 @@ const FILES: &[Rule] = &[
     allow_if(SYS_ioctl, 1, KVM_IRQ_LINE),
     // Finding and opening
     allow(SYS_openat),
-    allow(SYS_openat2),
     allow(SYS_statx),
     allow(SYS_fstatfs),
     allow(SYS_getdents64),
@@ -143,22 +159,15 @@ const FILES: &[Rule] = &[
     allow(SYS_unlinkat),
     allow_masked(SYS_renameat2, 4, RENAME_WHITEOUT, 0),
     // Attributes
-    allow(SYS_fchmod),
     allow(SYS_fchmodat),
     allow(SYS_fchownat),
     allow(SYS_utimensat),
     allow(SYS_getxattr),
-    allow(SYS_fgetxattr),
     allow(SYS_setxattr),
-    allow(SYS_fsetxattr),
     allow(SYS_listxattr),
-    allow(SYS_flistxattr),
     allow(SYS_removexattr),
-    allow(SYS_fremovexattr),
     // Creating a file as the guest's user
     allow(SYS_umask),
-    allow(SYS_geteuid),
-    allow(SYS_getegid),
     allow(SYS_setresuid),
     allow(SYS_setresgid),
     allow(SYS_setgroups),

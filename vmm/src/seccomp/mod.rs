@@ -4,22 +4,19 @@
 //! error and exits with status 159.
 
 mod allowlists;
-mod search;
+mod program;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::{mem, process, ptr};
 
-use seccompiler::{
-    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
-    SeccompFilter, SeccompRule, TargetArch,
-};
+use seccompiler::BpfProgram;
 
+use self::allowlists::SPAWNING;
 pub use self::allowlists::{COMMON, CONTROL};
 pub(crate) use self::allowlists::{F_SETOWN_EX, Kind};
-use self::search::Verdict;
+use self::program::Scope;
 use crate::error::{During, Error, os_result};
 
 /// Allows a system call. Several rules for one call are alternatives.
@@ -65,8 +62,23 @@ pub(crate) struct Filter(BpfProgram);
 
 impl Filter {
     pub fn new(rules: &[Rule]) -> Result<Self, Error> {
+        Self::compile(rules, Scope::All)
+    }
+
+    /// Two filters that together are that of `rules`. The first still lets a thread start others,
+    /// which inherit it. The second is short, and so costs each of them little.
+    pub fn in_two_steps(rules: &[Rule]) -> Result<[Self; 2], Error> {
+        let spawning = SPAWNING.iter().map(|&call| allow(call));
+        let wider: Vec<_> = rules.iter().copied().chain(spawning).collect();
+        Ok([
+            Self::new(&wider)?,
+            Self::compile(rules, Scope::Only(SPAWNING))?,
+        ])
+    }
+
+    fn compile(rules: &[Rule], scope: Scope) -> Result<Self, Error> {
         prepare_process().during("handle SIGSYS")?;
-        compile(rules)
+        program::compile(rules, scope, process::id())
             .map(Self)
             .map_err(io::Error::other)
             .during("compile a seccomp filter")
@@ -77,34 +89,6 @@ impl Filter {
             .map_err(io::Error::other)
             .during("install a seccomp filter")
     }
-}
-
-fn compile(rules: &[Rule]) -> Result<BpfProgram, BackendError> {
-    let mut calls: BTreeMap<i64, Vec<SeccompRule>> = BTreeMap::new();
-    let mut verdicts = BTreeMap::new();
-    for rule in rules {
-        let (argument, mask, value) = match rule.condition {
-            Condition::Always => {
-                verdicts.insert(rule.call as u32, Verdict::Allow);
-                continue;
-            }
-            Condition::Masked {
-                argument,
-                mask,
-                value,
-            } => (argument, mask, value),
-            Condition::FirstIsThisProcess => (0, u32::MAX, process::id().into()),
-        };
-        verdicts.entry(rule.call as u32).or_insert(Verdict::Examine);
-        let comparison = SeccompCmpOp::MaskedEq(mask.into());
-        let condition =
-            SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value)?;
-        let alternatives = calls.entry(rule.call).or_default();
-        alternatives.push(SeccompRule::new(vec![condition])?);
-    }
-    let (refuse, allow) = (SeccompAction::Trap, SeccompAction::Allow);
-    let rest = SeccompFilter::new(calls, refuse, allow, TargetArch::x86_64)?.try_into()?;
-    Ok([search::by_number(&verdicts)?, rest].concat())
 }
 
 fn prepare_process() -> io::Result<()> {

@@ -3,6 +3,8 @@ use std::env;
 use std::process::Command;
 
 use super::*;
+use crate::exit::Ending;
+use crate::thread::spawn;
 
 const KINDS: [Kind; 3] = [Kind::Vcpu, Kind::Devices, Kind::Files];
 
@@ -20,7 +22,7 @@ fn no_rule_repeats_or_hides_another() {
     }
 }
 
-/// Each case confines a copy of this test, which then makes one harmless call.
+/// Each case starts threads in a copy of this test, one of which makes one harmless call.
 #[test]
 fn a_call_outside_the_list_ends_the_process_and_is_named() {
     const CASE: &str = "RUNXC_SECCOMP_CASE";
@@ -46,14 +48,30 @@ fn a_call_outside_the_list_ends_the_process_and_is_named() {
             false,
         ),
         (Kind::Files, libc::SYS_execve, [0i64, 0, 0], false),
+        (Kind::Files, libc::SYS_clone3, [0, 0, 0], false),
+        (Kind::Files, libc::SYS_seccomp, [-1, 0, 0], false),
+        (Kind::Files, libc::SYS_madvise, [1, 0, 4], true),
+        (Kind::Files, libc::SYS_madvise, [1, 0, 9], false),
     ];
     if let Ok(index) = env::var(CASE) {
-        let (kind, call, [a, b, c], _) = cases[index.parse::<usize>().unwrap()];
-        confine(&kind.allowlist()).unwrap();
+        let index: usize = index.parse().unwrap();
+        let (kind, call, [a, b, c], _) = cases[index];
         // SAFETY: the arguments are invalid, so the call fails if it is made.
-        unsafe {
+        let try_it = move || unsafe {
             libc::syscall(call, a, b, c, 0, 0, 0);
             libc::_exit(42);
+        };
+        let threads = if kind == Kind::Files { 3 } else { 1 };
+        let work = move |number| move || (number == index % threads).then(try_it).unwrap_or(());
+        let ending = Ending::new().unwrap().into();
+        spawn(
+            kind,
+            &ending,
+            (0..threads).map(|n| (String::new(), work(n))),
+        )
+        .unwrap();
+        loop {
+            std::thread::park();
         }
     }
     let name = std::thread::current().name().unwrap().to_owned();

@@ -9,8 +9,9 @@ use std::os::fd::AsRawFd;
 use vm_memory::{Bytes, GuestMemory, GuestMemoryRegion, VolatileSlice};
 
 use super::batch::{HEADER_LEN, MAX_BATCH, Piece};
+use super::machine;
+use super::populated::{self, Touch};
 use super::sections::{Format, Sections};
-use super::{machine, populated};
 use crate::error::{During, Error, os_result};
 use crate::memory::{self, Memory, PAGE};
 use crate::pages::{self, PageSet};
@@ -85,8 +86,11 @@ impl Export {
         }
         match &vm.0.page_map {
             _ if vm.0.is_in_image => {}
-            Some(page_map) => populated::add_to(&mut export.pending, &vm.0.bus.memory, page_map)
-                .during("find the memory that the guest uses")?,
+            Some(page_map) => {
+                let all = (Touch::Any, 0..pages);
+                populated::add_to(&mut export.pending, &vm.0.bus.memory, page_map, all)
+                    .during("find the memory that the guest uses")?;
+            }
             None => export.pending.insert(0..pages),
         }
         for extent in lock(&vm.0.mapped).iter() {

@@ -29,7 +29,7 @@ pub(super) struct Index {
     #[serde(with = "serde_bytes")]
     label: Vec<u8>,
     pub pages: u64,
-    /// In ascending order, as they follow the header.
+    /// In ascending order.
     pub extents: Vec<Range<u64>>,
     memory_checksum: u32,
     #[serde(with = "serde_bytes")]
@@ -47,10 +47,12 @@ pub struct SnapshotWriter<'a> {
     format: Format,
     index: Index,
     checksum: Hasher,
+    is_image: bool,
 }
 
 impl<'a> SnapshotWriter<'a> {
-    /// The file must be empty. Until the last batch it has no header, and so is no snapshot.
+    /// The file must be empty, or the memory of a VM that [boots in it](crate::Machine::in_image).
+    /// Until the last batch it has no header, and so is no snapshot.
     /// `memory` is the VM's, in bytes, and `label` is the caller's to fill.
     pub fn new(file: &'a File, memory: u64, label: Vec<u8>) -> Result<Self, Error> {
         Ok(Self {
@@ -63,6 +65,7 @@ impl<'a> SnapshotWriter<'a> {
                 ..Index::default()
             },
             checksum: Hasher::new(),
+            is_image: file.metadata().during(WRITING)?.len() > 0,
         })
     }
 
@@ -119,6 +122,9 @@ impl<'a> SnapshotWriter<'a> {
     }
 
     fn finish(&mut self) -> io::Result<()> {
+        if self.is_image {
+            self.index.extents = image::extents(self.file)?;
+        }
         self.index.memory_checksum = self.checksum.clone().finalize();
         let index = postcard::to_stdvec(&self.index).map_err(io::Error::other)?;
         let place = [self.offset, index.len() as u64].map(u64::to_le_bytes);
@@ -207,7 +213,10 @@ impl Snapshot {
         let index = (index_checksum(version, &header[16..], &index) == checksum)
             .then(|| postcard::from_bytes::<Index>(&index).ok())
             .flatten()
-            .filter(|index| index.end_of_memory() == Some(offset))
+            .filter(|index| match (index.end_of_memory(), layout) {
+                (Some(_), Layout::Image) => offset == PAGE,
+                (end, _) => end == Some(offset),
+            })
             .ok_or_else(|| corrupt("index"))?;
         Ok(Self {
             file,
@@ -230,18 +239,21 @@ impl Snapshot {
     }
 
     /// Each run of pages, with its offset in the file.
-    pub(super) fn extents(&self) -> io::Result<Vec<(Range<u64>, u64)>> {
+    pub(super) fn extents(&self) -> Vec<(Range<u64>, u64)> {
         let listed = self.index.extents.iter().cloned();
         let packed = |next: &mut u64, extent: Range<u64>| {
             let offset = *next;
             *next += (extent.end - extent.start) * PAGE;
             Some((extent, offset))
         };
-        match self.layout {
-            Layout::Packed => Ok(listed.scan(PAGE, packed).collect()),
-            Layout::Resident => Ok(listed.map(|run| (run.clone(), run.start * PAGE)).collect()),
-            Layout::Image => image::extents(&self.file),
-        }
+        let start = match self.layout {
+            Layout::Packed => return listed.scan(PAGE, packed).collect(),
+            Layout::Resident => 0,
+            Layout::Image => image::START,
+        };
+        listed
+            .map(|run| (run.clone(), start + run.start * PAGE))
+            .collect()
     }
 }
 

@@ -1,7 +1,8 @@
 //! An image is a snapshot whose file was the VM's own memory, so that saving it copies no page.
 //!
-//! It begins with a snapshot that has no pages. From [`START`] on each page has its own place, and
-//! those that the guest never touched are holes. No checksum covers them.
+//! It begins with a snapshot that lists its extents, but holds none of their pages. From [`START`]
+//! on each page has its own place, and those that the guest never touched are holes. No checksum
+//! covers them.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -22,7 +23,7 @@ use crate::memory::{self, HUGE_PAGE, Memory, PAGE, PageSize};
 use crate::state::StateError;
 
 /// Room for the state of the most vCPUs.
-const START: u64 = HUGE_PAGE;
+pub const START: u64 = HUGE_PAGE;
 /// The guest takes its first pages beside those that it booted in. Beyond that many it is no longer
 /// small, and gains more from huge pages than it wastes.
 const SMALL_GAP: u64 = (32 << 20) / PAGE;
@@ -55,21 +56,10 @@ impl Snapshot {
             std::cmp::Ordering::Greater => Err(StateError::Corrupt("header").into()),
         }
     }
-
-    /// Moves the parts of an image that are at least half used to huge pages, if its file system
-    /// can. What VMs only read, such as the kernel's code, then takes one fault for each.
-    pub fn gather_huge_pages(&self) -> Result<(), Error> {
-        let extents = self.extents().during("read the image")?;
-        let bytes = |(pages, _): (Range<u64>, _)| pages.start * PAGE..pages.end * PAGE;
-        for start in dense(extents.into_iter().map(bytes)) {
-            collapse(&self.file, START + start);
-        }
-        Ok(())
-    }
 }
 
 /// The start of each huge page of which these ranges of bytes cover at least half.
-fn dense(ranges: impl Iterator<Item = Range<u64>>) -> impl Iterator<Item = u64> {
+pub fn dense(ranges: impl Iterator<Item = Range<u64>>) -> impl Iterator<Item = u64> {
     let mut covered = BTreeMap::<u64, u64>::new();
     for range in ranges.filter(|range| !range.is_empty()) {
         let first = range.start / HUGE_PAGE * HUGE_PAGE;
@@ -82,8 +72,8 @@ fn dense(ranges: impl Iterator<Item = Range<u64>>) -> impl Iterator<Item = u64> 
     covered.into_keys()
 }
 
-/// Each run of pages that is no hole, with its offset. A VM that touched a hole would fill it.
-pub fn extents(file: &File) -> io::Result<Vec<(Range<u64>, u64)>> {
+/// Each run of pages that is no hole. A VM that touched a hole would fill it.
+pub fn extents(file: &File) -> io::Result<Vec<Range<u64>>> {
     let (mut extents, mut end) = (Vec::new(), START);
     loop {
         let start = match seek(file, SeekFrom::Data(end)) {
@@ -91,8 +81,7 @@ pub fn extents(file: &File) -> io::Result<Vec<(Range<u64>, u64)>> {
             start => start?,
         };
         end = seek(file, SeekFrom::Hole(start))?.next_multiple_of(PAGE);
-        let start = start / PAGE * PAGE;
-        extents.push(((start - START) / PAGE..(end - START) / PAGE, start));
+        extents.push((start - START) / PAGE..(end - START) / PAGE);
     }
 }
 

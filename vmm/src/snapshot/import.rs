@@ -41,7 +41,7 @@ impl Vm {
             return Err(StateError::Damaged("the memory").into());
         }
         machine::assume_processor(self, &snapshot.index.processor)?;
-        let extents = snapshot.extents().during("read the snapshot")?;
+        let extents = snapshot.extents();
         if snapshot.layout == Layout::Image {
             image::choose_page_sizes(memory, &extents);
         }

@@ -17,11 +17,13 @@ mod sections;
 mod state_tests;
 #[cfg(test)]
 mod tests;
+mod working_set;
 
 pub use self::batch::MAX_BATCH;
 pub use self::export::{Export, Progress};
 pub use self::file::{Snapshot, SnapshotWriter};
 pub use self::import::Import;
+pub use self::working_set::WorkingSet;
 
 /// The most bytes of state, beside memory. The file server's grows with the guest's memory.
 fn max_state(pages: u64) -> usize {

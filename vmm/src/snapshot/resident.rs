@@ -9,48 +9,40 @@ use std::{io, ptr};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
-use super::Snapshot;
 use super::file::Layout;
+use super::{Snapshot, image};
 use crate::error::{During, Error};
 use crate::memory::{HUGE_PAGE, PAGE};
-
-const PAGES_IN_HUGE: u64 = HUGE_PAGE / PAGE;
 
 impl Snapshot {
     /// Copies the memory to a sealed file in which each page has its own place.
     pub fn into_resident(mut self) -> Result<Self, Error> {
         let (file, dense) = self.spread_out().during("copy a snapshot to memory")?;
-        let huge = dense.iter().map(|number| number * PAGES_IN_HUGE);
-        let huge = huge.map(|start| start..start + PAGES_IN_HUGE);
+        let huge = (dense.iter()).map(|start| start / PAGE..(start + HUGE_PAGE) / PAGE);
         self.index.extents = union(self.index.extents.iter().cloned().chain(huge).collect());
         (self.file, self.layout) = (file, Layout::Resident);
         Ok(self)
     }
 
-    /// Also returns the huge pages that are at least half used.
+    /// Also returns the start of each huge page that is at least half used.
     fn spread_out(&self) -> io::Result<(File, Vec<u64>)> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = File::from(memfd_create("template", flags)?);
         file.set_len(self.index.pages * PAGE)?;
-        let mut used = vec![0; (self.index.pages / PAGES_IN_HUGE) as usize];
+        let mut used = Vec::new();
         let mut bytes = [0; PAGE as usize];
-        for (extent, offset) in self.extents()? {
+        for (extent, offset) in self.extents() {
             for (page, offset) in extent.zip((offset..).step_by(PAGE as usize)) {
                 self.file.read_exact_at(&mut bytes, offset)?;
                 if bytes != [0; PAGE as usize] {
                     file.write_all_at(&bytes, page * PAGE)?;
-                    let count = used.get_mut((page / PAGES_IN_HUGE) as usize);
-                    count.into_iter().for_each(|count| *count += 1);
+                    used.push(page * PAGE..(page + 1) * PAGE);
                 }
             }
         }
-        let dense = (0..)
-            .zip(used)
-            .filter(|&(_, count)| count >= PAGES_IN_HUGE / 2);
-        let dense: Vec<_> = dense.map(|(number, _)| number).collect();
-        dense
-            .iter()
-            .for_each(|number| collapse(&file, number * HUGE_PAGE));
+        let is_whole = |start: &u64| start + HUGE_PAGE <= self.index.pages * PAGE;
+        let dense: Vec<_> = image::dense(used.into_iter()).filter(is_whole).collect();
+        dense.iter().for_each(|&start| collapse(&file, start));
         fcntl_add_seals(
             &file,
             SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL,

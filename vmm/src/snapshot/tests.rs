@@ -69,7 +69,7 @@ fn version_1_is_written_and_read_as_the_fixture_has_it() {
     assert_eq!(snapshot.index.processor, b"processor");
     assert_eq!(snapshot.index.state, b"state");
     let mut stored = Vec::new();
-    for (extent, offset) in snapshot.extents().unwrap() {
+    for (extent, offset) in snapshot.extents() {
         for (page, offset) in extent.zip((offset..).step_by(4096)) {
             let mut byte = [0];
             snapshot.file.read_exact_at(&mut byte, offset).unwrap();
@@ -154,7 +154,6 @@ fn fuzz_batches_and_snapshots() {
             assert!(
                 snapshot
                     .extents()
-                    .unwrap()
                     .iter()
                     .all(|(extent, _)| extent.end <= PAGES)
             );

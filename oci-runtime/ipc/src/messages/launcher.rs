@@ -12,6 +12,8 @@ pub enum Request {
     StartProxy,
     /// Ends a template's VM. Carries its snapshot, from which every later VM starts.
     KeepSnapshot,
+    /// Ends a template's clones. Every later one starts with these runs of pages copied.
+    KeepWorkingSet(Vec<(u32, u16)>),
     /// Kills a template's VM.
     Kill { serial: u64 },
     /// Kills all of a template's VMs, and removes their cgroups.

@@ -16,6 +16,8 @@ bitflags::bitflags! {
         const COLLECT_PAGES = 1 << 1;
         /// [`Command::ClockLag`]
         const CLOCK_LAG = 1 << 2;
+        /// [`Command::WorkingSet`]
+        const WORKING_SET = 1 << 3;
     }
 }
 
@@ -47,6 +49,8 @@ pub enum Command {
     Retire,
     /// Asks how far the wall clock of a boot template's clone is behind the host's.
     ClockLag,
+    /// Asks which pages a clone has written.
+    WorkingSet,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -76,6 +80,8 @@ pub enum Answer {
     /// Sent unasked, after `Retire`.
     Retired,
     Microseconds(i64),
+    /// Each run's first page and its length.
+    WorkingSet(Vec<(u32, u16)>),
 }
 
 impl crate::caller::Answer for Answer {

@@ -197,10 +197,13 @@ impl Creation<'_> {
         })?;
         self.record_helpers(&sandbox, proxy, &setup)?;
         trace::step("helpers started");
-        if let Some(template) = template {
+        if let Some(template) = &template {
             template.renew(&sandbox)?;
         }
         self.set_up_proxy(&mut sandbox, &setup)?;
+        if let Some(template) = &template {
+            warn_of(template.learn_from(&sandbox));
+        }
         options.launch.write_pid(self.container.state().pid)?;
         match source {
             Some(source) => self.fill_and_run(&sandbox, &setup, source),

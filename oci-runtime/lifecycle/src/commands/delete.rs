@@ -59,7 +59,7 @@ impl Container {
             log::error!("a helper of container {id} was killed by the host's OOM killer");
         }
         self.record.cgroup.remove()?;
-        let hooks = self.dir.config().ok().and_then(|spec| spec.hooks);
+        let hooks = self.dir.hooks().ok();
         self.dir.remove(lock)?;
         if let Some(hooks) = hooks.filter(|_| self.record.proxy.is_some()) {
             let state = State {

@@ -19,7 +19,7 @@ impl Container {
     pub fn start(&mut self) -> Result<()> {
         trace::begin("start", &self.record.id);
         let lock = self.lock_for("start", &[Status::Created])?;
-        let hooks = self.dir.config()?.hooks.unwrap_or_default();
+        let hooks = self.dir.hooks()?;
         // Some engines set the network up only after `create`.
         sync_network(&self.dir.network_socket(), false)?;
         trace::step("network copied");

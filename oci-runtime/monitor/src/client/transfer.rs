@@ -7,7 +7,7 @@ use std::time::Duration;
 use runxc_error::{Context, Result};
 use runxc_ipc::messages::monitor::{Answer, Command, Features, Step};
 use runxc_sys::trace;
-use runxc_vmm::{Progress, SnapshotWriter};
+use runxc_vmm::{Progress, SnapshotWriter, WorkingSet};
 
 use super::{Client, nonsense};
 use crate::PageBuffer;
@@ -97,6 +97,14 @@ impl Client {
 
     pub fn load(&self) -> Result<()> {
         self.step(Step::Load, None).map(drop)
+    }
+
+    /// For a clone that this program has started.
+    pub fn working_set(&self) -> Result<WorkingSet> {
+        match self.command(&Command::WorkingSet, None)?.0 {
+            Answer::WorkingSet(runs) => Ok(WorkingSet(runs)),
+            _ => Err(nonsense()),
+        }
     }
 
     /// Ends a VM that lives on elsewhere. False if the monitor is too old for that.

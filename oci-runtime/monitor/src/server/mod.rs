@@ -163,6 +163,9 @@ impl Server<'_> {
             }
             Command::Transfer(step) => self.transfers.take(step, fd, self.peers[index].serial),
             Command::ClockLag => Ok(Answer::Microseconds(self.vm.clock_lag_us())),
+            Command::WorkingSet => (self.vm.working_set())
+                .map(|set| Answer::WorkingSet(set.0))
+                .map_err(Error::from),
             Command::Retire => {
                 self.is_retired = true;
                 Ok(Answer::Done)

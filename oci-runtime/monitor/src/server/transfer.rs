@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 
 use runxc_error::{Context, Error, Result};
 use runxc_ipc::messages::monitor::{Answer, Step};
-use runxc_vmm::{Export, Import, Snapshot, Vm, seccomp};
+use runxc_vmm::{Export, Import, Snapshot, Vm, WorkingSet, seccomp};
 
 use crate::PageBuffer;
 
@@ -16,7 +16,7 @@ pub struct Transfers<'a> {
 
 enum State {
     /// In these two the guest has never run, and this thread is not confined.
-    Blank(Import, Option<Box<Snapshot>>),
+    Blank(Import, Option<Box<(Snapshot, WorkingSet)>>),
     Filled,
     Running,
     /// With the connection that began it.
@@ -25,7 +25,7 @@ enum State {
 }
 
 impl<'a> Transfers<'a> {
-    pub fn blank(vm: &'a Vm, snapshot: Option<Snapshot>) -> Self {
+    pub fn blank(vm: &'a Vm, snapshot: Option<(Snapshot, WorkingSet)>) -> Self {
         Self {
             vm,
             state: State::Blank(vm.import(), snapshot.map(Box::new)),
@@ -36,8 +36,10 @@ impl<'a> Transfers<'a> {
     /// Fills the VM from its snapshot, if it has one, and closes that. Through an open descriptor,
     /// the file threads could open it again for writing.
     pub fn load(&mut self) -> Result<()> {
-        if let State::Blank(_, Some(snapshot)) = &self.state {
+        if let State::Blank(_, Some(contents)) = &self.state {
+            let (snapshot, working_set) = &**contents;
             self.vm.load(snapshot)?;
+            self.vm.prefault(working_set);
             self.state = State::Filled;
         }
         Ok(())

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use runxc_lifecycle::{ContainerBuilder, Foreground, Launch, Options, Runtime};
+use runxc_lifecycle::{ContainerBuilder, Foreground, Launch, Options, Runtime, fork_helper};
 
 use crate::global::Global;
 use crate::logging;
@@ -84,6 +84,7 @@ impl Create {
             !activated,
             "socket activation is not supported: a VM cannot use the host's sockets"
         );
+        fork_helper()?;
         let stderr = global
             .debug
             .then(|| std::io::stderr().as_fd().try_clone_to_owned());

@@ -11,7 +11,7 @@ use runxc_spec::{Boot, Settings, VmResources, json};
 use serde::{Deserialize, Serialize};
 
 /// Raise this when an older runxc would misuse a template.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Key {

@@ -10,7 +10,6 @@ use oci_spec::runtime::LinuxIdMappingBuilder;
 use runxc_error::{Context, Error, Result};
 use runxc_monitor::{Source, TIME_LIMIT, VmSpec};
 use runxc_spec::{Rights, Settings, UserNamespace, VmResources};
-use runxc_vmm::Snapshot;
 use rustix::process::{getegid, geteuid};
 
 use crate::helper::Placement;
@@ -52,7 +51,7 @@ pub fn boot_into(file: &File, label: Vec<u8>, vm: &VmResources, settings: &Setti
         // Every clone would have the wrong time.
         return Err(Error::Failed("the host's clock was set meanwhile".into()));
     }
-    Ok(Snapshot::open_image(copy()?)?.gather_huge_pages()?)
+    Ok(())
 }
 
 /// Anyone but root needs one, to make the monitor's jail.

@@ -4,6 +4,7 @@
 mod key;
 mod make;
 mod store;
+mod working_set;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -20,6 +21,7 @@ use runxc_vmm::Snapshot;
 
 use self::key::Key;
 use self::store::Store;
+use self::working_set::WorkingSetFile;
 use crate::sandbox::Sandbox;
 
 /// How long a start waits for another's template, whose maker may be frozen, before it boots cold.
@@ -32,7 +34,12 @@ pub struct BootTemplates {
 }
 
 /// The template that a VM has started from.
-pub struct BootTemplate(PathBuf);
+pub struct BootTemplate {
+    store: Store,
+    path: PathBuf,
+    /// If it has yet to be written.
+    working_set: Option<WorkingSetFile>,
+}
 
 /// What [`BootTemplates::list`] says of one.
 #[non_exhaustive]
@@ -72,8 +79,16 @@ impl BootTemplates {
     pub fn vm(&self, resources: VmResources) -> Result<(VmSpec, Option<BootTemplate>)> {
         let failure = match self.find_or_make(&resources) {
             Ok((file, path)) => {
-                let vm = VmSpec::new(resources, Source::BootTemplate(file))?;
-                return Ok((vm, Some(BootTemplate(path))));
+                let list = WorkingSetFile::of(&file, &path).context(self.cannot("examine"))?;
+                let (known, store) = (list.read(), self.store.clone());
+                let template = BootTemplate {
+                    working_set: known.is_none().then_some(list),
+                    store,
+                    path,
+                };
+                let mut vm = VmSpec::new(resources, Source::BootTemplate(file))?;
+                vm.working_set = known.unwrap_or_default();
+                return Ok((vm, Some(template)));
             }
             Err(failure) => failure,
         };
@@ -213,7 +228,18 @@ impl BootTemplate {
     pub fn renew(&self, clone: &Sandbox) -> Result<()> {
         // The template may be to blame, and then no later start should fail for it.
         let renewed = clone.connect(TIME_LIMIT)?.renew();
-        renewed.inspect_err(|_| warn_of(remove(&self.0)))
+        renewed.inspect_err(|_| warn_of(remove(&self.path)))
+    }
+
+    /// Notes the pages that a clone has written, unless another has. Call it once the container is
+    /// set up, and before any of its code has run.
+    pub fn learn_from(&self, clone: &Sandbox) -> Result<()> {
+        let Some(file) = &self.working_set else {
+            return Ok(());
+        };
+        let runs = clone.connect(TIME_LIMIT)?.working_set()?;
+        let written = file.write(&self.store, runs);
+        written.context("cannot note the template's working set")
     }
 }
 

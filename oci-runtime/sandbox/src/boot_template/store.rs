@@ -14,7 +14,9 @@ use rustix::fs::{AtFlags, CWD, linkat, statvfs};
 
 const TEMPLATE: &str = "template";
 const LOCK: &str = "lock";
+pub const WORKING_SET: &str = "pages";
 
+#[derive(Clone)]
 pub struct Store(pub PathBuf);
 
 /// A template's file, as the directory shows it.
@@ -140,7 +142,12 @@ pub fn note_use(file: &File) -> io::Result<()> {
 
 /// The VMs that run on it keep it, and its space, until they end.
 pub fn remove(template: &Path) -> io::Result<()> {
-    match fs::remove_file(template) {
+    remove_file(template)?;
+    remove_file(&template.with_extension(WORKING_SET))
+}
+
+pub fn remove_file(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         removed => removed,
     }

@@ -13,7 +13,7 @@ use runxc_ipc::parcel::{self, fd};
 use runxc_monitor::{LastWords, Monitor, Source, VmSpec};
 use runxc_sys::fork;
 use runxc_sys::process::Process;
-use runxc_vmm::Snapshot;
+use runxc_vmm::{Snapshot, WorkingSet};
 use rustix::process::Pid;
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
@@ -77,6 +77,10 @@ impl LauncherSpec {
                     .and_then(|new| server.start_monitor(holder.into(), last_words.insert(new))),
                 (Request::StartProxy, Some(proxy)) => server.start_proxy(proxy),
                 (Request::KeepSnapshot, Some(file)) => server.keep(file).map(|()| Reply::Done),
+                (Request::KeepWorkingSet(runs), _) => server
+                    .end_all()
+                    .map(|vm| vm.working_set = WorkingSet(runs))
+                    .map(|()| Reply::Done),
                 (Request::Close, _) => {
                     server.clones.take().into_iter().for_each(Clones::close);
                     server.vm = None;
@@ -183,13 +187,19 @@ impl Server {
     }
 
     fn keep(&mut self, file: OwnedFd) -> Result<()> {
+        let vm = self.end_all()?;
+        vm.source = Source::Template(Snapshot::open(file.into())?.into_resident()?);
+        Ok(())
+    }
+
+    /// Returns what the next VM is made from.
+    fn end_all(&mut self) -> Result<&mut VmSpec> {
         let (clones, vm) = self
             .clones
             .as_mut()
             .zip(self.vm.as_mut())
             .ok_or(Error::NotRunning)?;
         clones.end_all();
-        vm.source = Source::Template(Snapshot::open(file.into())?.into_resident()?);
-        Ok(())
+        Ok(vm)
     }
 }

@@ -1,13 +1,16 @@
-//! The processes that this program starts by executing itself again, and their entry point.
+//! The processes that this program starts by executing itself again, and their entry point. One may
+//! be [forked early](fork_helper) instead.
 //!
 //! A helper takes over before `main`, as runc's does. So a program that links this library needs no
 //! call to it at its start.
 
 mod clones;
+mod early;
 mod launcher;
 mod overlay;
 
-use std::panic::AssertUnwindSafe;
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use runxc_error::{Context, Result};
 use runxc_ipc::reexec;
@@ -17,6 +20,7 @@ use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
 pub use self::clones::{CLONE_NAME, CloneSpec};
+pub use self::early::fork_helper;
 pub use self::launcher::{LauncherSpec, Placement};
 use crate::namespaces::ProcessNamespaces;
 use crate::proxy::ExecProxy;
@@ -38,7 +42,8 @@ impl Job {
     pub fn spawn(self, label: &str) -> Result<Pid> {
         // The linker keeps the entry point of a library only if something refers to it.
         std::hint::black_box(&ENTRY);
-        reexec::spawn(label, &self).context("cannot start a helper process")
+        let started = early::give(&self).unwrap_or_else(|| reexec::spawn(label, &self));
+        started.context("cannot start a helper process")
     }
 
     fn run(self) -> u8 {
@@ -70,20 +75,27 @@ extern "C" fn enter() {
         report::complain("a set-user-ID program cannot run containers: anyone could give it a job");
         fork::exit(fork::FAILED);
     }
-    // Only `ps` would notice a failure. The kernel has named this process "exe".
+    // SAFETY: nothing owns a descriptor yet.
+    let closed = unsafe { fork::close_range(3, u32::MAX) };
+    fork::exit(serve(|| closed.and_then(|()| reexec::take_job())))
+}
+
+/// Returns the helper's exit status.
+fn serve(take_job: impl FnOnce() -> io::Result<Job>) -> u8 {
+    // Only `ps` would notice a failure.
     let _ = rustix::thread::set_name(c"runxc:helper");
-    // SAFETY: ignoring a signal runs no code. Nothing owns a descriptor yet.
-    let closed = unsafe {
+    // SAFETY: ignoring a signal runs no code, and the allocator may be tuned at any time.
+    unsafe {
         libc::signal(libc::SIGPIPE, libc::SIG_IGN);
-        fork::close_range(3, u32::MAX)
-    };
-    match closed.and_then(|()| reexec::take_job::<Job>()) {
-        Ok(job) => fork::exit(
-            std::panic::catch_unwind(AssertUnwindSafe(|| job.run())).unwrap_or(fork::FAILED),
-        ),
+        // An arena for each thread would cost a proxy more than its threads ever allocate.
+        #[cfg(target_env = "gnu")]
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+    match take_job() {
+        Ok(job) => catch_unwind(AssertUnwindSafe(|| job.run())).unwrap_or(fork::FAILED),
         Err(error) => {
             report::complain(format_args!("a helper did not get its job: {error}"));
-            fork::exit(fork::FAILED)
+            fork::FAILED
         }
     }
 }

@@ -1,0 +1,113 @@
+//! The pages that every clone of a snapshot is about to write.
+//!
+//! Left to the guest, each costs up to three VM exits: for a read, for the write, and once more
+//! because the copy has invalidated KVM's mapping. Copied and mapped beforehand, it costs none.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::populated::{self, Touch};
+use crate::error::{During, Error};
+use crate::memory::{self, HUGE_PAGE, PAGE};
+use crate::pages::{self, PageSet};
+use crate::sync::lock;
+use crate::vm::Vm;
+
+/// Together they bound what a wrong set can cost a VM, and a message.
+const MAX_PAGES: u64 = (8 << 20) / PAGE;
+const MAX_RUNS: usize = 1024;
+/// A guest takes new pages beside those that it has.
+const MARGIN: u64 = HUGE_PAGE / PAGE;
+
+/// Each run's first page and its length. It is only a hint, and any value is safe to use.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct WorkingSet(pub Vec<(u32, u16)>);
+
+impl WorkingSet {
+    fn of(mut set: PageSet) -> Self {
+        let (mut runs, mut from) = (Vec::<(u32, u16)>::new(), 0);
+        for _ in 0..MAX_PAGES {
+            let Some(page) = set.pop(from).and_then(|page| u32::try_from(page).ok()) else {
+                break;
+            };
+            from = page.into();
+            match runs.last_mut() {
+                Some((first, len)) if page - *first == u32::from(*len) => *len += 1,
+                _ => runs.push((page, 1)),
+            }
+        }
+        runs.truncate(MAX_RUNS);
+        Self(runs)
+    }
+
+    /// Within the limits, and a memory of this many pages.
+    fn runs(&self, pages: u64) -> impl Iterator<Item = Range<u64>> {
+        let mut left = MAX_PAGES;
+        let bounded = self.0.iter().take(MAX_RUNS).map(move |&(first, len)| {
+            let (first, len) = (u64::from(first), u64::from(len).min(left));
+            left -= len;
+            first..pages.min(first + len)
+        });
+        bounded.flat_map(pages::within_regions)
+    }
+}
+
+impl Vm {
+    /// What this VM has written since it was [loaded](Self::load), in and near the snapshot's pages.
+    pub fn working_set(&self) -> Result<WorkingSet, Error> {
+        let (memory, mut searched) = (&self.0.bus.memory, 0);
+        let pages = memory::pages(memory);
+        let mut written = PageSet::new(pages);
+        if let Some(page_map) = &self.0.page_map {
+            for extent in lock(&self.0.mapped).iter() {
+                let start = extent.start.saturating_sub(MARGIN).max(searched);
+                searched = pages.min(extent.end + MARGIN);
+                let near = (Touch::Write, start..searched);
+                populated::add_to(&mut written, memory, page_map, near)
+                    .during("find the memory that the guest has written")?;
+            }
+        }
+        Ok(WorkingSet::of(written))
+    }
+
+    /// For a VM that is loaded and has yet to run. The calling thread must not be confined.
+    pub fn prefault(&self, set: &WorkingSet) {
+        let (memory, vcpu) = (&self.0.bus.memory, lock(&self.0.vcpus[0]));
+        let mut can_map = true;
+        for run in set.runs(memory::pages(memory)) {
+            // What an older host cannot do here, the guest's faults do later.
+            if memory::populate(memory, run.clone()).is_err() {
+                return;
+            }
+            let (address, len) = (pages::address_of(run.start), (run.end - run.start) * PAGE);
+            can_map = can_map && vcpu.map(address.0, len).is_ok();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn adjacent_pages_make_a_run() {
+        let mut set = PageSet::new(200);
+        for run in [3..4, 60..70, 199..200] {
+            set.insert(run);
+        }
+        let runs: Vec<_> = WorkingSet::of(set).runs(200).collect();
+        assert_eq!(runs, [3..4, 60..70, 199..200]);
+    }
+
+    #[test]
+    fn any_set_stays_within_the_memory_and_the_limit() {
+        runxc_fuzz::run(200, |rng| {
+            let pages = rng.u64(..1 << 21);
+            let run = |_| (rng.u32(..) >> rng.u8(..32), rng.u16(..) >> rng.u8(..16));
+            let set = WorkingSet((0..40).map(run).collect());
+            assert!(set.runs(pages).all(|run| run.end <= pages));
+            assert!(set.runs(pages).flatten().count() as u64 <= MAX_PAGES);
+        });
+    }
+}
