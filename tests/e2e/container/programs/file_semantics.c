@@ -3,11 +3,13 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
+#include <grp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -192,6 +194,33 @@ static void owners_modes_and_times(void)
 	CHECK(file.st_gid == 56 && (file.st_mode & 07777) == 02755);
 }
 
+// It is made by right of a supplementary group, which the request carries apart.
+static void temporary_file(void)
+{
+	const gid_t group = 78;
+	struct stat file;
+	pid_t child;
+
+	CHECK(!mkdir("shared", 0) && !chown("shared", 0, group) && !chmod("shared", 0770));
+	CHECK(!chmod(".", 0755));
+	child = fork();
+	if (!child) {
+		char path[32];
+		int fd;
+
+		CHECK(!setgroups(1, &group) && !setgid(34) && !setuid(12));
+		CHECK(!prctl(PR_SET_DUMPABLE, 1));
+		fd = open("shared", O_TMPFILE | O_RDWR, 0666);
+		CHECK(fd >= 0 && write(fd, "text", 4) == 4 && !fstat(fd, &file) && !file.st_nlink);
+		snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
+		CHECK(!linkat(AT_FDCWD, path, AT_FDCWD, "shared/named", AT_SYMLINK_FOLLOW));
+		exit(0);
+	}
+	await_success(child);
+	CHECK(!stat("shared/named", &file) && file.st_nlink == 1 && file.st_size == 4);
+	CHECK(file.st_uid == 12 && file.st_gid == 34 && (file.st_mode & 07777) == 0644);
+}
+
 int main(int argc, char **argv)
 {
 	for (int i = 1; i < argc; i++) {
@@ -204,6 +233,7 @@ int main(int argc, char **argv)
 		sparse_file();
 		rename_over_an_open_file();
 		owners_modes_and_times();
+		temporary_file();
 		shared_mapping();
 	}
 	return 0;

@@ -196,7 +196,7 @@ impl JobQueue {
             }
             if let Some(job) = state.current.take() {
                 // A rename may have moved a mount.
-                self.service.guard.mounts.expire();
+                self.service.requests.mounts.expire();
                 let place = self.service.file_system_of(&job.chain).unwrap_or_default();
                 let serial = state.serial;
                 state.stuck.push((serial, place));

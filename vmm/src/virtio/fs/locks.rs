@@ -7,16 +7,18 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
+use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use virtiofsd::fuse::{FileLock, LK_FLOCK, LkIn};
-use virtiofsd::passthrough::PassthroughFs;
 
-use super::descriptor::{Description, with_descriptor};
 use super::errno;
+use super::host::{Descriptor, Host};
 use super::quota::{Claim, Quota};
 use super::session::Handle;
+use crate::error::os_result;
 
 /// The host's kernel charges the memory of a lock to no cgroup.
 pub const MAX_RANGES: usize = 8192;
@@ -86,7 +88,7 @@ impl Default for Quotas {
 
 /// Those on one file.
 pub struct Locks {
-    backend: Arc<PassthroughFs>,
+    host: Arc<Host>,
     quotas: Quotas,
     /// By the guest's number for the owner.
     owners: BTreeMap<u64, Owner>,
@@ -95,7 +97,8 @@ pub struct Locks {
 }
 
 struct Owner {
-    file: Description,
+    file: Descriptor,
+    access: i32,
     /// The handle that it used last. A process that closes a file loses its locks
     /// on it, so the owner ends with this handle.
     handle: u64,
@@ -116,9 +119,9 @@ impl Owner {
 }
 
 impl Locks {
-    pub fn new(backend: Arc<PassthroughFs>, quotas: Quotas) -> Self {
+    pub fn new(host: Arc<Host>, quotas: Quotas) -> Self {
         Self {
-            backend,
+            host,
             quotas,
             owners: BTreeMap::new(),
             flocks: BTreeMap::new(),
@@ -132,7 +135,7 @@ impl Locks {
     /// Takes, changes or drops a lock, or fails with EAGAIN.
     pub fn set(
         &mut self,
-        file: Handle,
+        file: &Handle,
         Request {
             handle,
             owner,
@@ -151,7 +154,7 @@ impl Locks {
         let owner = self.owner(key, file, handle, range.kind)?;
         let most = held.len().max(owner.held.len());
         let result = match owner.ranges.resize(most) && owner.busy.resize(1) {
-            true => owner.file.call(control(libc::F_OFD_SETLK, &mut lock)),
+            true => control(&owner.file, libc::F_OFD_SETLK, &mut lock),
             false => Err(errno(libc::ENOLCK)),
         };
         if result.is_ok() {
@@ -164,7 +167,7 @@ impl Locks {
     }
 
     /// An owner whose descriptor is open for this kind of lock.
-    fn owner(&mut self, key: u64, file: Handle, handle: u64, kind: i32) -> io::Result<&mut Owner> {
+    fn owner(&mut self, key: u64, file: &Handle, handle: u64, kind: i32) -> io::Result<&mut Owner> {
         let unfit = match kind {
             libc::F_RDLCK => libc::O_WRONLY,
             libc::F_WRLCK => libc::O_RDONLY,
@@ -176,11 +179,14 @@ impl Locks {
         if self
             .owners
             .get(&key)
-            .is_none_or(|owner| owner.file.access == unfit)
+            .is_none_or(|owner| owner.access == unfit)
         {
             // Not for writing unless the guest has it so: that would copy it up in an overlay.
-            let open = |access| Description::open(&self.backend, file.inode, access);
-            let new = match file.access() {
+            let open = |access: i32| {
+                let flags = OFlags::from_bits_retain(access as u32);
+                self.host.open(&file.inode, flags).map(|new| (new, access))
+            };
+            let (new, access) = match file.access() {
                 libc::O_RDONLY => open(libc::O_RDONLY),
                 access => open(libc::O_RDWR).or_else(|_| open(access)),
             }?;
@@ -188,13 +194,14 @@ impl Locks {
                 Some(owner) => {
                     // An owner that could only read has only read locks, which both can hold.
                     for range in &owner.held {
-                        new.call(control(libc::F_OFD_SETLK, &mut range.to_flock()?))?;
+                        control(&new, libc::F_OFD_SETLK, &mut range.to_flock()?)?;
                     }
-                    (owner.file, owner.handle) = (new, handle);
+                    (owner.file, owner.access, owner.handle) = (new, access, handle);
                 }
                 None => {
                     let owner = Owner {
                         file: new,
+                        access,
                         handle,
                         held: Vec::new(),
                         ranges: self.quotas.ranges.empty_claim(),
@@ -208,7 +215,7 @@ impl Locks {
         self.owners.get_mut(&key).ok_or_else(|| errno(libc::ENOLCK))
     }
 
-    fn flock(&mut self, file: Handle, handle: u64, range: Range) -> io::Result<()> {
+    fn flock(&mut self, file: &Handle, handle: u64, range: Range) -> io::Result<()> {
         let operation = match range.kind {
             libc::F_RDLCK => libc::LOCK_SH,
             libc::F_WRLCK => libc::LOCK_EX,
@@ -221,8 +228,7 @@ impl Locks {
             return Err(errno(libc::ENOLCK));
         }
         // SAFETY: flock takes no pointer.
-        let flock = |fd| unsafe { libc::flock(fd, operation | libc::LOCK_NB) };
-        with_descriptor(&self.backend, file.inode, file.inner, flock)?;
+        os_result(unsafe { libc::flock(file.file.as_raw_fd(), operation | libc::LOCK_NB) })?;
         if range.kind != libc::F_UNLCK {
             self.flocks.insert(handle, (range, claim));
         }
@@ -230,12 +236,11 @@ impl Locks {
     }
 
     /// A record lock that is in the way, or one of the kind F_UNLCK.
-    pub fn test(&self, file: Handle, request: Request) -> io::Result<FileLock> {
+    pub fn test(&self, file: &Handle, request: Request) -> io::Result<FileLock> {
         let mut lock = request.range.to_flock()?;
         let owner = request.owner.and_then(|owner| self.owners.get(&owner));
-        let inner = owner.map_or(file.inner, |owner| owner.file.inner);
-        let test = control(libc::F_OFD_GETLK, &mut lock);
-        with_descriptor(&self.backend, file.inode, inner, test)?;
+        let asker = owner.map_or(&*file.file, |owner| &owner.file);
+        control(asker, libc::F_OFD_GETLK, &mut lock)?;
         Ok(FileLock {
             start: lock.l_start as u64,
             end: if lock.l_len == 0 {
@@ -318,7 +323,7 @@ impl Range {
     }
 }
 
-fn control(command: i32, lock: &mut libc::flock) -> impl FnMut(i32) -> i32 {
+fn control(file: &Descriptor, command: i32, lock: &mut libc::flock) -> io::Result<()> {
     // SAFETY: both lock commands take a pointer to one flock.
-    move |fd| unsafe { libc::fcntl(fd, command, &raw mut *lock) }
+    os_result(unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut *lock) }).map(drop)
 }

@@ -1,14 +1,16 @@
-//! virtio-fs: a directory of the host, served in process by the virtiofsd crate.
+//! virtio-fs: a directory of the host, served in process. The virtiofsd crate parses the requests.
 
+mod attributes;
 mod changes;
-mod descriptor;
+mod creator;
 mod freshness;
-mod guard;
+mod host;
 mod jobs;
 mod locks;
 mod mounts;
 mod nodes;
 mod quota;
+mod requests;
 mod resolve;
 mod service;
 mod session;
@@ -24,17 +26,17 @@ use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
-use virtiofsd::filesystem::{Context, FsOptions};
+use virtiofsd::filesystem::FsOptions;
 use virtiofsd::fuse::InHeader;
-use virtiofsd::passthrough::{self, NegotiationMode, PassthroughFs};
 use vm_memory::ByteValued;
 use vmm_sys_util::epoll::EventSet;
 
 pub use self::changes::Changes;
-use self::guard::Guard;
+use self::host::Host;
 pub use self::jobs::THREADS as FILE_THREADS;
 use self::jobs::{Job, JobQueue};
 use self::mounts::Mounts;
+use self::requests::Requests;
 use self::service::Service;
 use self::session::FsState;
 use super::{
@@ -61,20 +63,20 @@ pub struct Limits {
     handles: usize,
     /// For nodes that are not open.
     idle_descriptors: usize,
-    descriptors: u64,
+    descriptors: usize,
 }
 
 impl Limits {
     fn for_this_process(guest_memory: u64) -> Self {
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         // The rest are for vCPUs, taps and vsock connections.
-        let descriptors = limit - (limit / 2).min(1280);
+        let descriptors = (limit - (limit / 2).min(1280)) as usize;
         // A node or an open file costs an honest guest more memory than this.
         let objects = (guest_memory / 768) as usize;
         Self {
             nodes: objects,
             handles: objects,
-            idle_descriptors: (descriptors as usize / 4).min(objects / 64).min(4096),
+            idle_descriptors: (descriptors / 4).min(objects / 64).min(4096),
             descriptors,
         }
     }
@@ -118,30 +120,16 @@ impl Fs {
         }
         let mut tag = [0; TAG_LEN];
         tag[..share.tag.len()].copy_from_slice(share.tag.as_bytes());
-        let root = share.root.to_str().filter(|_| share.root.is_dir());
-        let root = root.ok_or_else(|| {
-            Error::Config(format!(
-                "the share {:?} is no directory with a UTF-8 name",
-                share.root
-            ))
-        })?;
-        let backend = PassthroughFs::new(passthrough::Config {
-            root_dir: root.into(),
-            proc_sfd_rawfd: Some(share.proc_self_fd),
-            entry_timeout: TRUST,
-            attr_timeout: TRUST,
-            xattr: true,
-            posix_acl: NegotiationMode::Auto,
-            announce_submounts: true,
-            guest_fd_limit: limits.descriptors,
-            ..Default::default()
-        });
+        if !share.root.is_dir() {
+            let problem = format!("the share {:?} is no directory", share.root);
+            return Err(Error::Config(problem));
+        }
+        let host = Host::new(share.root.clone(), share.proc_self_fd, limits.descriptors);
         let changes = Changes::new(memory).during("handle SIGIO")?;
-        let backend = backend.during("open the share")?;
         let mounts = Mounts::new(share.root, mountinfo);
-        let guard = Guard::new(backend, mounts, changes.clone(), limits);
+        let requests = Requests::new(host, mounts, changes.clone(), limits);
         let service =
-            Service::new(guard, memory).during("give the file server the guest's memory")?;
+            Service::new(requests, memory).during("give the file server the guest's memory")?;
         let jobs = JobQueue::new(service.clone());
         let jobs = jobs.and_then(|jobs| watcher.wake_on(&jobs.bell).map(|()| jobs));
         Ok(Self {
@@ -200,7 +188,7 @@ impl Device for Fs {
 
     fn reset(&mut self) {
         self.jobs.reset();
-        self.service.guard.session.end();
+        self.service.requests.session.end();
     }
 
     fn close(&mut self) {
@@ -209,7 +197,7 @@ impl Device for Fs {
     }
 
     fn ready(&mut self, _: u32, _: EventSet) {
-        self.service.guard.mounts.expire();
+        self.service.requests.mounts.expire();
     }
 
     fn process(&mut self, queues: &mut Queues) -> Result<(), Fault> {
@@ -232,15 +220,15 @@ impl Device for Fs {
     }
 
     fn let_go(&mut self) {
-        self.service.guard.session.let_go_of_locks();
+        self.service.requests.session.let_go_of_locks();
     }
 
     fn take_up(&mut self) -> Result<(), StateError> {
-        self.service.guard.session.take_locks()
+        self.service.requests.session.take_locks()
     }
 
     fn save(&self) -> Result<Saved, StateError> {
-        Saved::of(&self.service.guard.session.save()?)
+        Saved::of(&self.service.requests.session.save()?)
     }
 
     fn restore(&mut self, saved: &Saved) -> Result<(), StateError> {
@@ -252,17 +240,12 @@ impl Device for Fs {
         self.service
             .mount(FsOptions::from_bits_truncate(capable))
             .map_err(|_| StateError::Unavailable("the share cannot be opened".into()))?;
-        self.service.guard.session.restore(state)
+        self.service.requests.session.restore(state)
     }
 }
 
 fn errno(code: i32) -> io::Error {
     io::Error::from_raw_os_error(code)
-}
-
-/// For the calls in which the caller's identity plays no part.
-fn nobody() -> Context {
-    InHeader::default().into()
 }
 
 /// Accepts only a name that stays within its directory.

@@ -1,8 +1,8 @@
 //! The files that the guest knows of.
 //!
-//! virtiofsd keeps a descriptor for each, and a guest remembers as many as fit
-//! its memory. So the guest gets numbers of ours. Only the nodes used lately are
-//! live in virtiofsd; any other is found again by its parent and name.
+//! A guest remembers as many as fit its memory, which is more than the server can have descriptors.
+//! So only the nodes used lately are *live*, and hold one. Any other is found again by its parent
+//! and name.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
@@ -11,23 +11,21 @@ use std::io;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use virtiofsd::filesystem::{Entry, FileSystem, ROOT_ID};
+use virtiofsd::filesystem::ROOT_ID;
 use virtiofsd::fuse::Attr;
-use virtiofsd::passthrough::PassthroughFs;
 
+use super::errno;
 use super::freshness::Freshness;
-use super::{errno, nobody};
+use super::host::{Identity, Inode};
 
 /// Renames on the host can tie parents into a ring, so walks must be bounded.
 const MAX_DEPTH: usize = 1 << 16;
 
 pub struct Nodes {
-    backend: Arc<PassthroughFs>,
     nodes: BTreeMap<u64, Box<Node>>,
     next_id: u64,
     max_nodes: usize,
-    /// By virtiofsd's number, on which we hold one reference.
-    live: BTreeMap<u64, u64>,
+    live: BTreeMap<Identity, u64>,
     max_live: usize,
     /// Live nodes that are not open, by the time of their last use.
     idle: BTreeMap<u64, u64>,
@@ -56,9 +54,9 @@ pub struct Node {
     children: u32,
     #[serde(skip)]
     opens: u32,
-    /// virtiofsd's number for it, or 0.
+    /// While it is live.
     #[serde(skip)]
-    inner: u64,
+    inode: Option<Arc<Inode>>,
     #[serde(skip)]
     last_use: u64,
     #[serde(skip)]
@@ -82,9 +80,8 @@ impl Node {
 }
 
 impl Nodes {
-    pub fn new(backend: Arc<PassthroughFs>, max_nodes: usize, max_live: usize) -> Self {
+    pub fn new(max_nodes: usize, max_live: usize) -> Self {
         Self {
-            backend,
             nodes: BTreeMap::new(),
             next_id: ROOT_ID + 1,
             max_nodes,
@@ -97,21 +94,22 @@ impl Nodes {
         }
     }
 
-    /// Leaves only the root, as the backend does when it is initialised.
-    pub fn clear(&mut self) {
+    /// Leaves only the root. Without its inode, the share is not mounted.
+    pub fn clear(&mut self, root: Option<Arc<Inode>>) {
         self.nodes.clear();
         self.live.clear();
         self.idle.clear();
         self.named.clear();
+        self.live
+            .extend(root.iter().map(|root| (root.identity, ROOT_ID)));
         // Open for ever, so that it is neither evicted nor forgotten.
         let root = Node {
-            inner: ROOT_ID,
+            inode: root,
             opens: 1,
             mode: libc::S_IFDIR,
             ..Node::default()
         };
         self.nodes.insert(ROOT_ID, Box::new(root));
-        self.live.insert(ROOT_ID, ROOT_ID);
     }
 
     pub fn get(&mut self, id: u64) -> io::Result<&mut Node> {
@@ -121,7 +119,7 @@ impl Nodes {
     /// The nearest live node at or above this one, and the nodes below that, deepest first.
     pub fn way_to(&mut self, id: u64) -> io::Result<(u64, Vec<u64>)> {
         let (mut below, mut at) = (Vec::new(), id);
-        while self.get(at)?.inner == 0 {
+        while self.get(at)?.inode.is_none() {
             below.push(at);
             let parent = self.get(at)?.parent().filter(|_| below.len() < MAX_DEPTH);
             at = parent.ok_or_else(stale)?;
@@ -133,26 +131,23 @@ impl Nodes {
         self.nodes.get(&id)?.place.clone()
     }
 
-    /// Makes a node live, from the backend's entry for its name.
-    pub fn revive(&mut self, id: u64, entry: &Entry) -> io::Result<()> {
-        let holder = self.live.get(&entry.inode).copied();
+    /// Makes a node live, with what its name leads to.
+    pub fn revive(&mut self, id: u64, inode: Inode, attr: &Attr) -> io::Result<()> {
+        let holder = self.live.get(&inode.identity).copied();
         match self.get(id) {
-            Ok(node) if holder.is_none() && node.inner == 0 && node.is(&entry.attr) => {
-                (node.host_inode, node.unseen) = (entry.attr.ino, false);
-                self.make_live(id, entry.inode)
+            Ok(node) if holder.is_none() && node.inode.is_none() && node.is(attr) => {
+                (node.host_inode, node.unseen) = (attr.ino, false);
+                self.make_live(id, inode)
             }
             // Another thread may have been first. Or the file is live under the number of another of
             // its hard links; the guest then looks the name up again, and gets that one.
-            _ => {
-                self.backend.forget(nobody(), entry.inode, 1);
-                (holder == Some(id)).then_some(()).ok_or_else(stale)
-            }
+            _ => (holder == Some(id)).then_some(()).ok_or_else(stale),
         }
     }
 
-    fn make_live(&mut self, id: u64, inner: u64) -> io::Result<()> {
-        self.get(id)?.inner = inner;
-        self.live.insert(inner, id);
+    fn make_live(&mut self, id: u64, inode: Inode) -> io::Result<()> {
+        let identity = self.get(id)?.inode.insert(inode.into()).identity;
+        self.live.insert(identity, id);
         self.touch(id);
         Ok(())
     }
@@ -162,18 +157,18 @@ impl Nodes {
             self.idle.remove(&node.last_use);
             self.clock += 1;
             node.last_use = self.clock;
-            if node.opens == 0 && node.inner != 0 {
+            if node.opens == 0 && node.inode.is_some() {
                 self.idle.insert(self.clock, id);
             }
         }
     }
 
     fn evict(&mut self, id: u64) {
-        if let Some(node) = self.nodes.get_mut(&id).filter(|node| node.inner != 0) {
+        if let Some(node) = self.nodes.get_mut(&id)
+            && let Some(inode) = node.inode.take()
+        {
             self.idle.remove(&node.last_use);
-            self.live.remove(&node.inner);
-            self.backend.forget(nobody(), node.inner, 1);
-            node.inner = 0;
+            self.live.remove(&inode.identity);
         }
     }
 
@@ -186,39 +181,45 @@ impl Nodes {
         }
     }
 
-    /// Turns the backend's entry for a name into one for the guest.
-    pub fn enter(&mut self, parent: u64, name: &CStr, mut entry: Entry) -> io::Result<Entry> {
-        let id = if let Some(&id) = self.live.get(&entry.inode) {
-            self.backend.forget(nobody(), entry.inode, 1);
+    /// Returns the number under which the guest is to know a file of `parent`.
+    pub fn enter(
+        &mut self,
+        parent: u64,
+        name: Option<&CStr>,
+        inode: Inode,
+        attr: &Attr,
+    ) -> io::Result<u64> {
+        let id = if let Some(&id) = self.live.get(&inode.identity) {
             self.touch(id);
             id
         } else {
             let evicted = |id: &u64| {
-                self.nodes
-                    .get(id)
-                    .is_some_and(|node| node.inner == 0 && node.is(&entry.attr))
+                let node = self.nodes.get(id);
+                node.is_some_and(|node| node.inode.is_none() && node.is(attr))
             };
-            let id = match self.named(parent, name).filter(evicted) {
+            let id = match name
+                .and_then(|name| self.named(parent, name))
+                .filter(evicted)
+            {
                 Some(id) => id,
-                None if self.nodes.len() >= self.max_nodes => {
-                    self.backend.forget(nobody(), entry.inode, 1);
-                    return Err(errno(libc::ENFILE));
-                }
+                None if self.nodes.len() >= self.max_nodes => return Err(errno(libc::ENFILE)),
                 None => {
                     self.next_id += 1;
                     self.nodes.insert(self.next_id, Box::default());
                     self.next_id
                 }
             };
-            self.make_live(id, entry.inode)?;
+            self.make_live(id, inode)?;
             id
         };
         let node = self.get(id)?;
         node.lookups = node.lookups.saturating_add(1);
-        node.tell(&entry.attr);
-        self.place(id, parent, name);
-        entry.inode = id;
-        Ok(entry)
+        node.tell(attr);
+        match name {
+            Some(name) => self.place(id, parent, name),
+            None => node.last_parent = parent,
+        }
+        Ok(id)
     }
 
     fn named(&self, parent: u64, name: &CStr) -> Option<u64> {
@@ -284,15 +285,14 @@ impl Nodes {
         }
     }
 
-    /// Keeps a live node so until [`unpin`](Self::unpin). Returns virtiofsd's number for it.
-    pub fn pin(&mut self, id: u64) -> io::Result<u64> {
-        let node = self.get(id).ok().filter(|node| node.inner != 0);
-        let node = node.ok_or_else(stale)?;
+    /// Keeps a live node so until [`unpin`](Self::unpin).
+    pub fn pin(&mut self, id: u64) -> io::Result<Arc<Inode>> {
+        let node = self.get(id)?;
+        let inode = node.inode.clone().ok_or_else(stale)?;
         // The root is the one node that outlasts `clear`, and a request may too.
         node.opens += u32::from(id != ROOT_ID);
-        let inner = node.inner;
         self.touch(id);
-        Ok(inner)
+        Ok(inode)
     }
 
     pub fn unpin(&mut self, id: u64) {
@@ -352,7 +352,8 @@ impl Nodes {
 
     /// Each node comes back evicted, to be found by name when it is next used.
     pub fn restore(&mut self, (next_id, nodes): (u64, Vec<(u64, Node)>)) -> Option<()> {
-        self.clear();
+        let root = self.get(ROOT_ID).ok()?.inode.take();
+        self.clear(root);
         self.next_id = Some(next_id).filter(|&id| (ROOT_ID..u64::MAX / 2).contains(&id))?;
         let mut places = Vec::new();
         for (id, mut node) in nodes {

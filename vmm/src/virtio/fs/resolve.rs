@@ -1,11 +1,12 @@
 //! Finds a node's file on the host. No table is locked while the host is asked.
 
 use std::io;
+use std::ops::Deref;
+use std::sync::Arc;
 
-use virtiofsd::filesystem::FileSystem;
 use virtiofsd::fuse::Attr;
 
-use super::nobody;
+use super::host::Inode;
 use super::nodes::{Nodes, stale};
 use super::session::Session;
 
@@ -13,8 +14,15 @@ use super::session::Session;
 pub struct Pinned<'a> {
     session: &'a Session,
     id: u64,
-    /// virtiofsd's number.
-    pub inode: u64,
+    inode: Arc<Inode>,
+}
+
+impl Deref for Pinned<'_> {
+    type Target = Inode;
+
+    fn deref(&self) -> &Inode {
+        &self.inode
+    }
 }
 
 impl Drop for Pinned<'_> {
@@ -31,12 +39,12 @@ impl Session {
         drop(tables);
         while let Some(child) = below.pop() {
             let (_, name) = self.tables().nodes.place_of(child).ok_or_else(stale)?;
-            let entry = match self.backend.lookup(nobody(), at.inode, &name) {
+            let (inode, attr) = match self.host.lookup(&at, &name) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(stale()),
-                entry => entry?,
+                found => found?,
             };
             let mut tables = self.tables();
-            let next = (tables.nodes.revive(child, &entry))
+            let next = (tables.nodes.revive(child, inode, &attr))
                 .and_then(|()| self.pin(&mut tables.nodes, child));
             drop(tables);
             at = next?;
@@ -57,15 +65,12 @@ impl Session {
         let place = self.tables().nodes.place_of(node.id);
         let Some((Ok(directory), name)) = place.map(|(parent, name)| (self.resolve(parent), name))
         else {
-            return Ok(Some(self.backend.getattr(nobody(), node.inode, None)?.0));
+            return node.attr().map(Some);
         };
-        if let Ok(entry) = self.backend.lookup(nobody(), directory.inode, &name) {
-            self.backend.forget(nobody(), entry.inode, 1);
-            if entry.inode == node.inode {
-                return Ok(Some(entry.attr));
-            }
+        let attr = directory.attr_of(&name, node);
+        if attr.is_none() {
+            self.tables().nodes.lose_name(node.id);
         }
-        self.tables().nodes.lose_name(node.id);
-        Ok(None)
+        Ok(attr)
     }
 }

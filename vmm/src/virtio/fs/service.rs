@@ -8,10 +8,10 @@ use vhost_user_backend::bitmap::BitmapMmapRegion;
 use virtio_queue::desc::split::Descriptor;
 use virtio_queue::{DescriptorChain, Queue, QueueT};
 use virtiofsd::descriptor_utils::{Reader, Writer};
-use virtiofsd::filesystem::{FileSystem, FsOptions};
+use virtiofsd::filesystem::{Extensions, FileSystem, FsOptions};
 use virtiofsd::fuse::{
-    BatchForgetIn, ForgetIn, ForgetOne, InHeader, KERNEL_MINOR_VERSION, KERNEL_VERSION, LkIn,
-    Opcode, OpenOut, OutHeader,
+    BatchForgetIn, CreateIn, EntryOut, ExtHeader, ExtType, ForgetIn, ForgetOne, InHeader,
+    KERNEL_MINOR_VERSION, KERNEL_VERSION, LkIn, Opcode, OpenOut, OutHeader,
 };
 use virtiofsd::server::Server;
 use vm_memory::mmap::MmapRegionBuilder;
@@ -20,9 +20,10 @@ use vm_memory::{
     GuestRegionMmap,
 };
 
-use super::guard::Guard;
+use super::creator::Creator;
+use super::errno;
 use super::mounts::FileSystemId;
-use super::{errno, nobody};
+use super::requests::Requests;
 use crate::memory::Memory;
 use crate::virtio::Fault;
 
@@ -36,9 +37,9 @@ pub const OPEN_AGAIN: u32 = 0x5802;
 pub const WATCHED: u32 = 1 << 31;
 
 pub struct Service {
-    pub guard: Guard,
-    server: Server<Guard>,
-    for_listings: Server<Guard>,
+    pub requests: Requests,
+    server: Server<Requests>,
+    for_listings: Server<Requests>,
     /// The guest's memory, as the type that virtiofsd takes.
     view: GuestMemoryMmap<BitmapMmapRegion>,
     /// Keeps `view` mapped.
@@ -46,7 +47,7 @@ pub struct Service {
 }
 
 impl Service {
-    pub fn new(guard: Guard, memory: &Memory) -> io::Result<Arc<Self>> {
+    pub fn new(requests: Requests, memory: &Memory) -> io::Result<Arc<Self>> {
         let alias = |region: &GuestRegionMmap| {
             let builder =
                 MmapRegionBuilder::new_with_bitmap(region.size(), BitmapMmapRegion::default());
@@ -57,9 +58,9 @@ impl Service {
         };
         let regions = memory.iter().map(alias).collect::<Result<_, _>>()?;
         Ok(Arc::new(Self {
-            server: Server::new(guard.clone()),
-            for_listings: Server::new(guard.for_listings()),
-            guard,
+            server: Server::new(requests.clone()),
+            for_listings: Server::new(requests.for_listings()),
+            requests,
             view: GuestMemoryMmap::from_regions(regions).map_err(io::Error::other)?,
             _memory: memory.clone(),
         }))
@@ -80,6 +81,7 @@ impl Service {
             Ok(opcode @ (Opcode::Getlk | Opcode::Setlk | Opcode::Setlkw)) => {
                 self.lock(opcode, body)
             }
+            Ok(Opcode::TmpFile) => self.tmpfile(header, body),
             _ if matches!(header.opcode, OPEN_TO_KEEP | OPEN_AGAIN) => self.open(header, body),
             opcode => {
                 let server = match opcode {
@@ -115,26 +117,60 @@ impl Service {
             }
             _ => {}
         }
-        let directory = self.guard.session.tables().nodes.whereabouts(header.nodeid);
+        let directory = self
+            .requests
+            .session
+            .tables()
+            .nodes
+            .whereabouts(header.nodeid);
         let path = directory.map(|path| Path::new(&path).join(&*String::from_utf8_lossy(&name)));
-        let file_system = path.map(|path| self.guard.mounts.file_system_of(&path));
+        let file_system = path.map(|path| self.requests.mounts.file_system_of(&path));
         Some(file_system.unwrap_or_default())
     }
 
     /// virtiofsd has no locks.
     fn lock(&self, opcode: Opcode, mut body: Reader) -> io::Result<Vec<u8>> {
         let request = body.read_obj::<LkIn>()?.into();
-        let session = &self.guard.session;
+        let session = &self.requests.session;
         match opcode {
             Opcode::Getlk => Ok(session.test_lock(request)?.as_slice().into()),
             _ => session.set_lock(request).map(|()| Vec::new()),
         }
     }
 
+    /// virtiofsd does not parse it.
+    fn tmpfile(&self, header: InHeader, mut body: Reader) -> io::Result<Vec<u8>> {
+        let request: CreateIn = body.read_obj()?;
+        // The only extension that the guest sends is one group, after a name that means nothing.
+        let mut more = Extensions::default();
+        if header.total_extlen > 0 {
+            let len = usize::from(header.total_extlen) * 8;
+            let start = body.available_bytes().saturating_sub(len);
+            let mut end = body.split_at(start).map_err(io::Error::other)?;
+            let kind = ExtType::try_from(end.read_obj::<ExtHeader>()?.ext_type);
+            if let (Ok(ExtType::SupGroups), [1, group]) = (kind, end.read_obj::<[u32; 2]>()?) {
+                more.sup_gids.push(group.into());
+            }
+        }
+        let creator = Creator::new(header.into(), request.umask, more);
+        let (entry, fh) = (self.requests).create_file(
+            creator,
+            header.nodeid,
+            None,
+            request.mode,
+            request.flags,
+        )?;
+        let opened = OpenOut {
+            fh,
+            ..OpenOut::default()
+        };
+        Ok([EntryOut::from(entry).as_slice(), opened.as_slice()].concat())
+    }
+
     fn open(&self, header: InHeader, mut body: Reader) -> io::Result<Vec<u8>> {
         const READ: u32 = libc::O_RDONLY as u32;
         let number = body.read_obj::<u64>()?;
-        let session = &self.guard.session;
+        let session = &self.requests.session;
         let mut reply = OpenOut::default();
         if header.opcode == OPEN_AGAIN {
             let node = session.handle(number)?.node;
@@ -219,14 +255,14 @@ impl Service {
         match Opcode::try_from(header.opcode) {
             Ok(Opcode::Forget) => {
                 let count = request.read_obj::<ForgetIn>()?.nlookup;
-                self.guard.forget(nobody(), header.nodeid, count);
+                self.requests.forget(header.into(), header.nodeid, count);
             }
             Ok(Opcode::BatchForget) => {
                 let count = request.read_obj::<BatchForgetIn>()?.count;
                 for _ in 0..count.min(u16::MAX.into()) {
                     let mut one = ForgetOne::default();
                     request.read_exact(one.as_mut_slice())?;
-                    self.guard.forget(nobody(), one.nodeid, one.nlookup);
+                    self.requests.forget(header.into(), one.nodeid, one.nlookup);
                 }
             }
             Ok(Opcode::Interrupt) => {}

@@ -6,15 +6,16 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{io, mem};
 
+use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
-use virtiofsd::filesystem::{Context, FileSystem, FsOptions, OpenOptions, SetattrValid};
-use virtiofsd::fuse::{FileLock, SetattrIn};
-use virtiofsd::passthrough::PassthroughFs;
+use virtiofsd::filesystem::{Context, FsOptions, OpenOptions};
+use virtiofsd::fuse::FileLock;
 
+use super::host::{Descriptor, Host, Inode};
 use super::locks::{Locks, Quotas, Request};
 use super::nodes::{Node, Nodes, stale};
 use super::watches::Watches;
-use super::{Changes, Limits, descriptor, errno, nobody};
+use super::{Changes, Limits, errno};
 use crate::state::{State, StateError};
 use crate::sync::lock;
 
@@ -23,7 +24,7 @@ pub const OPEN_FLAGS: u32 = (libc::O_ACCMODE | libc::O_TRUNC | libc::O_SYNC) as 
 const MAX_RETRYING: usize = 1024;
 
 pub struct Session {
-    pub backend: Arc<PassthroughFs>,
+    pub host: Arc<Host>,
     tables: Mutex<Tables>,
     watches: Watches,
     lock_quotas: Quotas,
@@ -45,17 +46,17 @@ pub struct Tables {
     retrying: VecDeque<libc::pid_t>,
 }
 
-#[derive(Clone, Copy)]
+/// The last copy closes the file, which may wait for the host.
+#[derive(Clone)]
 pub struct Handle {
     pub node: u64,
-    /// virtiofsd's numbers.
-    pub inode: u64,
-    pub inner: u64,
+    pub inode: Arc<Inode>,
+    pub file: Arc<Descriptor>,
     flags: u32,
 }
 
 impl Handle {
-    pub fn access(self) -> i32 {
+    pub fn access(&self) -> i32 {
         self.flags as i32 & libc::O_ACCMODE
     }
 }
@@ -76,11 +77,11 @@ impl State for FsState {
 }
 
 impl Tables {
-    /// Takes over a handle that the backend has opened on a live node.
-    pub fn adopt(&mut self, node: u64, inner: Option<u64>, flags: u32) -> io::Result<u64> {
+    /// Returns a handle for a live node's open file.
+    pub fn adopt(&mut self, node: u64, file: &Arc<Descriptor>, flags: u32) -> io::Result<u64> {
         let handle = Handle {
             node,
-            inner: inner.ok_or_else(|| errno(libc::EIO))?,
+            file: file.clone(),
             inode: self.nodes.pin(node)?,
             flags: flags & !libc::O_TRUNC as u32,
         };
@@ -104,12 +105,12 @@ impl Tables {
 }
 
 impl Session {
-    pub fn new(backend: Arc<PassthroughFs>, changes: Arc<Changes>, limits: Limits) -> Self {
+    pub fn new(host: Arc<Host>, changes: Arc<Changes>, limits: Limits) -> Self {
         // Each takes up to four descriptors.
         let max_watches = limits.idle_descriptors.div_ceil(4);
         Self {
             tables: Mutex::new(Tables {
-                nodes: Nodes::new(backend.clone(), limits.nodes, limits.idle_descriptors),
+                nodes: Nodes::new(limits.nodes, limits.idle_descriptors),
                 locks: BTreeMap::new(),
                 owed: Vec::new(),
                 handles: BTreeMap::new(),
@@ -117,9 +118,9 @@ impl Session {
                 capable: None,
                 retrying: VecDeque::new(),
             }),
-            watches: Watches::new(backend.clone(), changes, max_watches),
+            watches: Watches::new(host.clone(), changes, max_watches),
             lock_quotas: Quotas::default(),
-            backend,
+            host,
             max_handles: limits.handles,
         }
     }
@@ -133,11 +134,15 @@ impl Session {
 
     pub fn begin(&self, capable: FsOptions) -> io::Result<FsOptions> {
         self.end();
-        let wanted = self.backend.init(capable)?;
-        self.tables().capable = Some(capable);
+        let root = self.host.root()?;
+        let mut tables = self.tables();
+        tables.nodes.clear(Some(root.into()));
+        tables.capable = Some(capable);
+        let listings = FsOptions::DO_READDIRPLUS | FsOptions::READDIRPLUS_AUTO;
+        let acls = FsOptions::POSIX_ACL | FsOptions::DONT_MASK | FsOptions::SETXATTR_EXT;
         let locks = FsOptions::POSIX_LOCKS | FsOptions::FLOCK_LOCKS;
         // The last spares the guest a look at security.capability before each write.
-        Ok(wanted | locks | FsOptions::HANDLE_KILLPRIV_V2)
+        Ok(listings | acls | locks | FsOptions::HANDLE_KILLPRIV_V2)
     }
 
     pub fn end(&self) {
@@ -145,15 +150,14 @@ impl Session {
         let mut tables = self.tables();
         tables.locks.clear();
         tables.owed.clear();
-        self.backend.destroy();
-        tables.nodes.clear();
+        tables.nodes.clear(None);
         tables.handles.clear();
         tables.retrying.clear();
         tables.capable = None;
     }
 
     pub fn handle(&self, handle: u64) -> io::Result<Handle> {
-        let found = self.tables().handles.get(&handle).copied();
+        let found = self.tables().handles.get(&handle).cloned();
         found.ok_or_else(|| errno(libc::EBADF))
     }
 
@@ -164,12 +168,14 @@ impl Session {
         Ok(())
     }
 
-    /// virtiofsd opens only regular files and directories.
     pub fn open(&self, node: u64, flags: u32) -> io::Result<u64> {
         self.check_room()?;
-        let file = self.resolve(node)?;
-        let (inner, _) = self.backend.open(nobody(), file.inode, false, flags)?;
-        self.tables().adopt(node, inner, flags)
+        let inode = self.resolve(node)?;
+        let file = self
+            .host
+            .open(&inode, OFlags::from_bits_retain(flags))?
+            .into();
+        self.tables().adopt(node, &file, flags)
     }
 
     /// Opens a file, unless the guest must first learn that the host has changed it.
@@ -218,7 +224,7 @@ impl Session {
         let file = self.handle(handle).ok()?;
         let dir = self.tables().nodes.get(file.node).ok()?.parent()?;
         let directory = self.resolve(dir).ok()?;
-        self.watches.add(handle, file, dir, directory.inode)?;
+        self.watches.add(handle, &file.file, dir, &directory)?;
         // It may have changed before the watch began.
         let attr = self.verify(&self.resolve(file.node).ok()?).ok()??;
         let is_cached = (self.tables().nodes.get(file.node).ok()?.freshness).is_cached(&attr);
@@ -235,23 +241,23 @@ impl Session {
             self.with_locks(file.node, |locks| locks.release(handle));
         }
         self.watches.remove(handle);
-        descriptor::close(&self.backend, file.inode, file.inner);
+        drop(file.file);
         self.tables().nodes.unpin(file.node);
         Ok(())
     }
 
     pub fn set_lock(&self, request: Request) -> io::Result<()> {
         let file = self.handle(request.handle)?;
-        self.with_locks(file.node, |locks| locks.set(file, request))
+        self.with_locks(file.node, |locks| locks.set(&file, request))
     }
 
     pub fn test_lock(&self, request: Request) -> io::Result<FileLock> {
         let file = self.handle(request.handle)?;
-        self.with_locks(file.node, |locks| locks.test(file, request))
+        self.with_locks(file.node, |locks| locks.test(&file, request))
     }
 
     fn with_locks<T>(&self, node: u64, change: impl FnOnce(&mut Locks) -> T) -> T {
-        let new = || Arc::new(Locks::new(self.backend.clone(), self.lock_quotas.clone()).into());
+        let new = || Arc::new(Locks::new(self.host.clone(), self.lock_quotas.clone()).into());
         let shared = self.tables().locks.entry(node).or_insert_with(new).clone();
         let mut locks = lock(&shared);
         let result = change(&mut locks);
@@ -275,14 +281,9 @@ impl Session {
             return Ok(());
         }
         let file = self.resolve(node)?;
-        let old = self.backend.getattr(nobody(), file.inode, None)?.0.mode;
+        let old = file.attr()?.mode;
         let mode = old & !privileges(old);
-        let change = SetattrIn {
-            mode,
-            ..SetattrIn::default()
-        };
-        self.backend
-            .setattr(nobody(), file.inode, change, None, SetattrValid::MODE)?;
+        self.host.chmod(&file, mode)?;
         self.tables().nodes.get(node)?.mode = mode;
         Ok(())
     }

@@ -4,14 +4,15 @@
 //! which a host full of containers would use up.
 
 use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
-use std::{io, mem};
 
-use virtiofsd::passthrough::PassthroughFs;
+use rustix::fs::{AtFlags, OFlags, StatxAttributes, StatxFlags, fstatfs, statx};
 
 use super::changes::Changes;
-use super::descriptor::{Description, with_descriptor};
-use super::session::Handle;
+use super::host::{Descriptor, Host, Inode};
+use crate::error::os_result;
 use crate::seccomp::F_SETOWN_EX;
 use crate::sync::lock;
 
@@ -33,7 +34,7 @@ const LOCAL: [libc::c_long; 9] = [
 ];
 
 pub struct Watches {
-    backend: Arc<PassthroughFs>,
+    host: Arc<Host>,
     pub changes: Arc<Changes>,
     table: Mutex<Table>,
     max_files: usize,
@@ -49,15 +50,15 @@ struct Table {
 
 struct WatchedDir {
     /// A descriptor signals only one thread.
-    descriptions: [Description; 2],
+    descriptions: [Descriptor; 2],
     audience: Option<[libc::pid_t; 2]>,
     files: usize,
 }
 
 impl Watches {
-    pub fn new(backend: Arc<PassthroughFs>, changes: Arc<Changes>, max_files: usize) -> Self {
+    pub fn new(host: Arc<Host>, changes: Arc<Changes>, max_files: usize) -> Self {
         Self {
-            backend,
+            host,
             changes,
             table: Mutex::default(),
             max_files,
@@ -71,13 +72,13 @@ impl Watches {
 
     /// Has the next change to `file`, or to anything else in its directory, counted. `None` if a
     /// change might be missed, and then the caller must [`remove`](Self::remove) the handle.
-    pub fn add(&self, handle: u64, file: Handle, node: u64, inode: u64) -> Option<()> {
+    pub fn add(&self, handle: u64, file: &Descriptor, node: u64, inode: &Inode) -> Option<()> {
         let has_room = lock(&self.table).files.len() < self.max_files;
-        (has_room && self.has_one_way_in(file)).then_some(())?;
+        (has_room && has_one_way_in(file)).then_some(())?;
         let mut table = lock(&self.table);
         if !table.dirs.contains_key(&node) {
             drop(table);
-            let open = || Description::open(&self.backend, inode, libc::O_DIRECTORY).ok();
+            let open = || self.host.open(inode, OFlags::DIRECTORY).ok();
             let dir = WatchedDir {
                 descriptions: [open()?, open()?],
                 audience: None,
@@ -103,35 +104,29 @@ impl Watches {
             }
         }
     }
+}
 
-    /// A change by way of another hard link, the source of a bind mount or another machine is not
-    /// reported to this directory.
-    fn has_one_way_in(&self, file: Handle) -> bool {
-        const MOUNT_ROOT: u64 = libc::STATX_ATTR_MOUNT_ROOT as u64;
-        // SAFETY: both hold only numbers.
-        let (mut status, mut system): (libc::statx, libc::statfs) = unsafe { mem::zeroed() };
-        // SAFETY: each call fills the struct that it is given.
-        let inspect = |fd| unsafe {
-            let (flags, mask) = (libc::AT_EMPTY_PATH, libc::STATX_NLINK);
-            libc::statx(fd, c"".as_ptr(), flags, mask, &mut status) | libc::fstatfs(fd, &mut system)
-        };
-        with_descriptor(&self.backend, file.inode, file.inner, inspect).is_ok()
-            && status.stx_nlink == 1
-            && status.stx_attributes_mask & !status.stx_attributes & MOUNT_ROOT != 0
-            && LOCAL.contains(&system.f_type)
-    }
+/// A change by way of another hard link, the source of a bind mount or another machine is not
+/// reported to the file's directory.
+fn has_one_way_in(file: &Descriptor) -> bool {
+    let is_alone = statx(file, c"", AtFlags::EMPTY_PATH, StatxFlags::NLINK).is_ok_and(|status| {
+        let known_absent = status.stx_attributes_mask - status.stx_attributes;
+        status.stx_nlink == 1 && known_absent.contains(StatxAttributes::MOUNT_ROOT)
+    });
+    is_alone && fstatfs(file).is_ok_and(|system| LOCAL.contains(&system.f_type))
 }
 
 impl WatchedDir {
     fn arm(&mut self, audience: [libc::pid_t; 2]) -> io::Result<()> {
         for (description, thread) in self.descriptions.iter().zip(audience) {
+            let fd = description.as_raw_fd();
             if self.audience != Some(audience) {
                 let owner = [F_OWNER_TID, thread];
                 // SAFETY: the two numbers are a struct f_owner_ex.
-                description.call(|fd| unsafe { libc::fcntl(fd, F_SETOWN_EX, owner.as_ptr()) })?;
+                os_result(unsafe { libc::fcntl(fd, F_SETOWN_EX, owner.as_ptr()) })?;
             }
             // SAFETY: F_NOTIFY takes a number.
-            description.call(|fd| unsafe { libc::fcntl(fd, libc::F_NOTIFY, ANY_CHANGE) })?;
+            os_result(unsafe { libc::fcntl(fd, libc::F_NOTIFY, ANY_CHANGE) })?;
         }
         self.audience = Some(audience);
         Ok(())

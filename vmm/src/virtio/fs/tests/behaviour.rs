@@ -202,3 +202,27 @@ fn a_reply_that_was_under_way_when_tracking_began_is_noted() {
     transport.collect_writes(&mut written);
     assert!(written.contains(200) && !written.contains(100));
 }
+
+#[test]
+fn a_temporary_file_has_no_name_until_it_is_linked() {
+    let dir = scratch();
+    let mut client = Client::new(&dir);
+    let create = CreateIn {
+        flags: libc::O_RDWR as u32,
+        mode: 0o666,
+        umask: 0o027,
+        ..Default::default()
+    };
+    let reply = (client.named(Opcode::TmpFile, ROOT, create.as_slice(), "/")).unwrap();
+    let node = parse::<EntryOut>(&reply).nodeid;
+    let fh = parse::<OpenOut>(&reply[size_of::<EntryOut>()..]).fh;
+    client.write(fh, 0, 0, b"data").unwrap();
+    assert_eq!(fs::read_dir(&client.share).unwrap().count(), 0);
+
+    (client.named(Opcode::Link, ROOT, &node.to_le_bytes(), "kept")).unwrap();
+    let kept = client.share.join("kept");
+    assert_eq!(fs::read(&kept).unwrap(), b"data");
+    assert_eq!(kept.metadata().unwrap().mode(), 0o100_640);
+    assert_eq!(client.lookup(ROOT, "kept"), Ok(node));
+    client.driver.transport.save().unwrap();
+}

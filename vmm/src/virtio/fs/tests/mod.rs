@@ -236,7 +236,7 @@ impl Client {
     fn nodes(&self) -> usize {
         self.driver
             .transport
-            .with(|fs: &mut Fs| fs.service.guard.session.tables().nodes.save().1.len())
+            .with(|fs: &mut Fs| fs.service.requests.session.tables().nodes.save().1.len())
     }
 }
 

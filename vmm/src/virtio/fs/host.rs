@@ -1,0 +1,203 @@
+//! The file server's descriptors, and the calls that make them.
+//!
+//! A name is only ever one component below a descriptor, and no symbolic link is followed.
+
+use std::ffi::{CStr, CString};
+use std::fs::File;
+use std::io;
+use std::ops::Deref;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Statx, StatxFlags, openat, statx};
+use virtiofsd::fuse::{ATTR_SUBMOUNT, Attr};
+
+use super::errno;
+use super::quota::{Claim, Quota};
+
+const PLACE_ONLY: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW);
+
+/// It counts towards the server's limit.
+pub struct Descriptor {
+    file: File,
+    _claim: Claim,
+}
+
+impl Deref for Descriptor {
+    type Target = File;
+
+    fn deref(&self) -> &File {
+        &self.file
+    }
+}
+
+impl AsFd for Descriptor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+/// No other file has it while this one is held.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Identity {
+    inode: u64,
+    /// The device, and the mount: one file may be read-only in one place and not in another.
+    place: (u32, u32, u64),
+}
+
+/// A file of any kind, held without being opened.
+pub struct Inode {
+    pub fd: Descriptor,
+    pub identity: Identity,
+    pub kind: FileType,
+}
+
+pub struct Host {
+    root: PathBuf,
+    /// /proc/self/fd. The calls that refuse an `O_PATH` descriptor take its name in there.
+    proc_fds: File,
+    descriptors: Quota,
+}
+
+impl Host {
+    pub fn new(root: PathBuf, proc_fds: File, max_descriptors: usize) -> Arc<Self> {
+        Arc::new(Self {
+            root,
+            proc_fds,
+            descriptors: Quota::new(max_descriptors),
+        })
+    }
+
+    /// The limit is checked first, so that reaching it creates no file.
+    fn count(&self, open: impl FnOnce() -> rustix::io::Result<OwnedFd>) -> io::Result<Descriptor> {
+        let mut claim = self.descriptors.empty_claim();
+        if !claim.resize(1) {
+            return Err(errno(libc::ENFILE));
+        }
+        Ok(Descriptor {
+            file: open()?.into(),
+            _claim: claim,
+        })
+    }
+
+    fn open_at(&self, dir: impl AsFd, name: &CStr, flags: OFlags) -> io::Result<Descriptor> {
+        self.count(|| openat(dir, name, flags | OFlags::CLOEXEC, Mode::empty()))
+    }
+
+    pub fn root(&self) -> io::Result<Inode> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let fd = self.count(|| openat(CWD, &self.root, flags, Mode::empty()))?;
+        Ok(Inode::of(fd)?.0)
+    }
+
+    pub fn lookup(&self, parent: &Inode, name: &CStr) -> io::Result<(Inode, Attr)> {
+        let (inode, mut attr) = Inode::of(self.open_at(&parent.fd, name, PLACE_ONLY)?)?;
+        // The guest then gives it a device number of its own, so that inode numbers cannot clash.
+        if inode.kind == FileType::Directory && inode.identity.place != parent.identity.place {
+            attr.flags |= ATTR_SUBMOUNT;
+        }
+        Ok((inode, attr))
+    }
+
+    /// Holds the file that `file` has open, whatever has become of its name.
+    pub fn hold(&self, file: &Descriptor) -> io::Result<(Inode, Attr)> {
+        Inode::of(self.open_at(&self.proc_fds, &file.name(), OFlags::PATH)?)
+    }
+
+    /// Opens only regular files and directories. Any other could block, or reach a device.
+    pub fn open(&self, inode: &Inode, flags: OFlags) -> io::Result<Descriptor> {
+        match inode.kind {
+            FileType::RegularFile | FileType::Directory => {
+                self.open_at(&self.proc_fds, &inode.fd.name(), flags)
+            }
+            _ => Err(errno(libc::EBADF)),
+        }
+    }
+
+    /// Without a name, the new file has none until it is linked.
+    pub fn create(
+        &self,
+        parent: &Inode,
+        name: Option<&CStr>,
+        flags: OFlags,
+        mode: Mode,
+    ) -> io::Result<Descriptor> {
+        let (name, making) = match name {
+            Some(name) => (name, OFlags::CREATE | OFlags::EXCL),
+            None => (c".", OFlags::TMPFILE),
+        };
+        self.count(|| openat(&parent.fd, name, flags | making | OFlags::CLOEXEC, mode))
+    }
+
+    /// A directory and a name that lead to the inode itself, even if that is a symbolic link.
+    pub fn path_of(&self, inode: &Inode) -> (&File, CString) {
+        (&self.proc_fds, inode.fd.name())
+    }
+
+    /// The same, for a call that takes no directory. The thread's working directory is its own.
+    pub fn relative_path_of(&self, inode: &Inode) -> io::Result<CString> {
+        rustix::process::fchdir(&self.proc_fds)?;
+        Ok(inode.fd.name())
+    }
+}
+
+impl Descriptor {
+    fn name(&self) -> CString {
+        CString::new(self.file.as_raw_fd().to_string()).unwrap_or_default()
+    }
+}
+
+impl Inode {
+    fn of(fd: Descriptor) -> io::Result<(Self, Attr)> {
+        let (identity, attr) = examine(&fd, c"")?;
+        let kind = FileType::from_raw_mode(attr.mode);
+        Ok((Self { fd, identity, kind }, attr))
+    }
+
+    pub fn attr(&self) -> io::Result<Attr> {
+        Ok(examine(&self.fd, c"")?.1)
+    }
+
+    /// Those of `child`, if `name` in this directory still leads to it.
+    pub fn attr_of(&self, name: &CStr, child: &Inode) -> Option<Attr> {
+        let (identity, attr) = examine(&self.fd, name).ok()?;
+        (identity == child.identity).then_some(attr)
+    }
+}
+
+fn examine(dir: &Descriptor, name: &CStr) -> io::Result<(Identity, Attr)> {
+    let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
+    let wanted = StatxFlags::BASIC_STATS | StatxFlags::MNT_ID;
+    let status = statx(dir, name, flags, wanted)?;
+    let identity = Identity {
+        inode: status.stx_ino,
+        place: (
+            status.stx_dev_major,
+            status.stx_dev_minor,
+            status.stx_mnt_id,
+        ),
+    };
+    Ok((identity, attr(&status)))
+}
+
+fn attr(status: &Statx) -> Attr {
+    Attr {
+        ino: status.stx_ino,
+        size: status.stx_size,
+        blocks: status.stx_blocks,
+        atime: status.stx_atime.tv_sec as u64,
+        mtime: status.stx_mtime.tv_sec as u64,
+        ctime: status.stx_ctime.tv_sec as u64,
+        atimensec: status.stx_atime.tv_nsec,
+        mtimensec: status.stx_mtime.tv_nsec,
+        ctimensec: status.stx_ctime.tv_nsec,
+        mode: status.stx_mode.into(),
+        nlink: status.stx_nlink,
+        uid: status.stx_uid.into(),
+        gid: status.stx_gid.into(),
+        rdev: rustix::fs::makedev(status.stx_rdev_major, status.stx_rdev_minor) as u32,
+        blksize: status.stx_blksize,
+        flags: 0,
+    }
+}
