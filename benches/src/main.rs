@@ -3,6 +3,7 @@
 mod abom;
 mod chart;
 mod contender;
+mod file_work;
 mod functions;
 mod huge_pages;
 mod kernels;

@@ -4,9 +4,9 @@ use runxc_tests::Container;
 use runxc_tests::workloads::Connection;
 
 use crate::contender::Contender;
-use crate::meter;
 use crate::selection::Selection;
 use crate::table::Table;
+use crate::{file_work, meter};
 
 /// The row, the name that the program knows, and enough repeats to drown the cost of asking.
 type Operation = (&'static str, &'static str, u64);
@@ -38,7 +38,9 @@ pub fn files(selection: &Selection) -> Vec<Table> {
         ("read a cached tree, per file", "read", 400),
         (AFTER_A_PAUSE, "read", 400),
     ];
-    compare(selection, &operations, Container::system)
+    let mut tables = compare(selection, &operations, Container::system);
+    tables.push(file_work::run(selection));
+    tables
 }
 
 fn compare(
