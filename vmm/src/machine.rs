@@ -1,6 +1,7 @@
 //! Making a VM, and setting it going.
 
 use std::fs::File;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
 use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
@@ -38,6 +39,7 @@ pub struct Machine {
     console: Console,
     share: Option<Share>,
     mountinfo: Option<File>,
+    inotify: Option<OwnedFd>,
     vsock: Vsock,
 }
 
@@ -113,6 +115,7 @@ impl Machine {
             console: Console::new(interrupt, config.debug_log),
             share: config.share,
             mountinfo: None,
+            inotify: None,
             vsock: config.vsock,
         })
     }
@@ -122,6 +125,13 @@ impl Machine {
     pub fn with_mountinfo(self, mountinfo: File) -> Self {
         let mountinfo = Some(mountinfo);
         Self { mountinfo, ..self }
+    }
+
+    /// Takes a new inotify instance that does not block. Without one, the guest trusts what it knows
+    /// of a file for a second, and waits for each write.
+    pub fn with_inotify(self, inotify: OwnedFd) -> Self {
+        let inotify = Some(inotify);
+        Self { inotify, ..self }
     }
 
     /// Boots the guest.
@@ -153,36 +163,36 @@ impl Machine {
         transports.push(devices.add(line(&transports), |_| Ok(virtio::Rng))?);
         transports.push(devices.add(line(&transports), |_| Ok(virtio::Balloon))?);
 
-        let mut changes = None;
         if let Some(share) = self.share {
             let mut files = new_worker()?;
             let transport = files.add(line(&transports), |watcher| {
-                virtio::Fs::new(share, self.mountinfo, &self.memory, &watcher)
+                virtio::Fs::new(share, self.mountinfo, self.inotify, &self.memory, &watcher)
             })?;
-            let jobs = transport.with(|fs: &mut virtio::Fs| {
-                changes = Some(fs.changes.clone());
-                fs.jobs.clone()
-            });
+            let (jobs, coherence) =
+                transport.with(|fs: &mut virtio::Fs| (fs.jobs.clone(), fs.coherence.clone()));
+            transports.push(transport);
+            transports
+                .iter()
+                .for_each(|device| device.follow(&coherence));
             let thread = |_| {
                 let (jobs, mut worker) = (jobs.clone(), files.spare());
                 ("files".into(), move || {
                     while jobs.wait_to_lead() {
-                        worker.run();
+                        worker.run(|| ());
                     }
                 })
             };
             spawn(Kind::Files, ending, (0..virtio::FILE_THREADS).map(thread))?;
-            transports.push(transport);
         }
         // An empty network slot waits for its tap.
         let doorbells = Doorbells::new(&self.vm)?;
         for (index, transport) in transports.iter().enumerate().skip(NIC_SLOTS.into()) {
             doorbells.wire(index, transport)?;
         }
-        let completion = ending.clone();
+        let (completion, first) = (ending.clone(), transports[0].clone());
         let serve = move || {
-            changes.inspect(virtio::Changes::listen);
-            devices.run();
+            // The file threads apply the queued writes as they end, and the last output follows.
+            devices.run(|| _ = first.flush_writes());
             completion.complete();
         };
         spawn(Kind::Devices, ending, [("devices".into(), serve)])?;

@@ -21,7 +21,7 @@ use crate::layout::VIRTIO_DEVICES;
 use crate::memory::Paging;
 use crate::state::Saved;
 use crate::sync::lock;
-use crate::virtio::{Net, Transport, Vsock};
+use crate::virtio::{Fs, Net, Transport, Vsock};
 
 /// The VM runs until it ends or the process does, whether or not a handle is left.
 #[derive(Clone)]
@@ -95,6 +95,22 @@ impl Vm {
     pub fn retake_locks(&self) -> Result<(), Error> {
         let mut devices = self.0.bus.virtio.iter();
         Ok(devices.try_for_each(|device| device.ask_to_take_up())?)
+    }
+
+    /// Waits until the host has the writes that the guest has queued. False if a file system has
+    /// not taken them within seconds. A pause, and the VM's end, wait for them too.
+    pub fn flush_writes(&self) -> bool {
+        self.0.bus.virtio[0].flush_writes()
+    }
+
+    /// Describes the queued changes to files that the host has refused since the last call.
+    pub fn take_lost_changes(&self) -> Vec<String> {
+        let files = self
+            .devices()
+            .find(|(name, _)| Some(name) == VIRTIO_DEVICES.last());
+        files.map_or(Vec::new(), |(_, device)| {
+            device.with(|fs: &mut Fs| fs.take_lost_changes())
+        })
     }
 
     /// Waits for the end. By then every vsock connection is closed.

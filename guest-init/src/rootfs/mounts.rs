@@ -10,7 +10,8 @@ use runxc_protocol::{Mount, MountSource};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
 use rustix::mount::{
-    MountFlags, MoveMountFlags, OpenTreeFlags, mount_change, move_mount, open_tree,
+    FsPickFlags, MountFlags, MoveMountFlags, OpenTreeFlags, fsconfig_reconfigure,
+    fsconfig_set_flag, fspick, mount_change, move_mount, open_tree,
 };
 
 use super::options::{Attributes, Options};
@@ -93,6 +94,9 @@ impl<'a> Pending<'a> {
         set_attributes(tree.as_fd(), Path::new(""), attributes, libc::AT_EMPTY_PATH)?;
         let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
         move_mount(tree, "", CWD, &place, flags)?;
+        if self.options.flags().contains(MountFlags::SYNCHRONOUS) && place.is_dir() {
+            stop_queueing(&place).context("make its writes synchronous")?;
+        }
         Ok(place)
     }
 
@@ -118,6 +122,16 @@ impl<'a> Pending<'a> {
             copy_up::copy(covered, &place, volumes).context("tmpcopyup")?;
         }
         Ok((place, read_only_later))
+    }
+}
+
+/// A file that is a mount of its own is never queued for, nor is anything by a kernel that lacks the
+/// option.
+fn stop_queueing(mount: &Path) -> rustix::io::Result<()> {
+    let file_system = fspick(CWD, mount, FsPickFlags::FSPICK_CLOEXEC)?;
+    match fsconfig_set_flag(&file_system, "noqueue") {
+        Err(Errno::INVAL) => Ok(()),
+        set => set.and_then(|()| fsconfig_reconfigure(&file_system)),
     }
 }
 

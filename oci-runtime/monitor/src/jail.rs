@@ -4,16 +4,18 @@
 //! adding or removing a tree follows no path that the guest controls.
 
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use runxc_spec::Rights;
 use runxc_sys::mount::{self, Depth};
 use runxc_sys::privileges;
-use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::fs::inotify::{self, CreateFlags};
+use rustix::fs::{AtFlags, Mode, OFlags, Uid};
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space, set_thread_res_uid};
 
 /// The file server holds one for each file that the guest has in use.
 const MAX_DESCRIPTORS: u64 = 1 << 20;
@@ -24,6 +26,21 @@ pub struct Own {
     pub descriptors: OwnedFd,
     pub page_map: Option<File>,
     pub mountinfo: File,
+}
+
+/// A user may have 128 inotify instances, which a host full of containers would use up, and root's
+/// daemons need theirs. So root counts each monitor's to a user ID that nobody has. A rootless
+/// monitor's counts to its user, and may not be had.
+pub fn inotify() -> Option<OwnedFd> {
+    const UNUSED_IDS: u32 = 0xfffe_0000;
+    let stranger = Uid::from_raw(UNUSED_IDS + u32::from(RandomState::new().hash_one(()) as u16));
+    let own = geteuid();
+    let is_stranger = set_thread_res_uid(None, stranger, None).is_ok();
+    let instance = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK);
+    if is_stranger {
+        set_thread_res_uid(None, own, None).expect("a process can take back its real ID");
+    }
+    instance.ok()
 }
 
 /// Confines the calling process, which has a mount namespace to itself. `tree` is as for [`attach`].
@@ -57,7 +74,6 @@ pub fn enter(rights: &Rights, tree: Option<(&str, OwnedFd)>) -> io::Result<Own> 
     }
     // A dump would hold the guest's memory.
     setrlimit(Resource::Core, both(0))?;
-    rustix::process::umask(Mode::empty());
     privileges::restrict_as(
         rights.uid,
         rights.gid,

@@ -122,7 +122,7 @@ impl VmSpec {
         fork::detach_as(c"runxc:monitor");
         signals::unblock_all();
         privileges::become_root().context("cannot become root of the user namespace")?;
-        let resources = &self.resources;
+        let (resources, inotify) = (&self.resources, jail::inotify());
         let jailed = jail::enter(&resources.rights, tree);
         let own = jailed.context("cannot jail the monitor as process.user")?;
         let small_pages = matches!(self.source, Source::Template(_));
@@ -170,7 +170,11 @@ impl VmSpec {
             Some(image) => Machine::in_image(config, &image),
             None => Machine::new(config),
         };
-        match machine.and_then(|machine| machine.with_mountinfo(own.mountinfo).start_paused()) {
+        let start = |machine: Machine| {
+            let machine = inotify.into_iter().fold(machine, Machine::with_inotify);
+            machine.with_mountinfo(own.mountinfo).start_paused()
+        };
+        match machine.and_then(start) {
             Ok(vm) => Ok((vm, snapshot)),
             Err(error @ runxc_vmm::Error::Kernel(_)) => {
                 let advice = kernels::advice(&resources.boot.kernel);

@@ -43,6 +43,7 @@ pub struct Annotations {
     max_cpus: Option<String>,
     max_memory: Option<String>,
     tenant: Option<String>,
+    volume_writes: Option<String>,
 }
 
 impl Annotations {
@@ -55,6 +56,10 @@ impl Annotations {
                 ABOM => (&mut parsed.abom, one_of(value, &ABOM_CHOICES)),
                 BOOT => (&mut parsed.boot, one_of(value, &BOOT_CHOICES)),
                 SECCOMP => (&mut parsed.seccomp, one_of(value, &["auto", "on"])),
+                VOLUME_WRITES => (
+                    &mut parsed.volume_writes,
+                    one_of(value, &["queued", "sync"]),
+                ),
                 CPU => (&mut parsed.cpu, one_of(value, &CpuModel::NAMES)),
                 MAX_CPUS => (
                     &mut parsed.max_cpus,
@@ -164,6 +169,10 @@ impl Annotations {
             }
         }
         Ok(())
+    }
+
+    pub fn wants_synchronous_volumes(&self) -> bool {
+        self.volume_writes.as_deref() == Some("sync")
     }
 
     /// In ring 0 a filter is no boundary, and slows every call.

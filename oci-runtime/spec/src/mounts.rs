@@ -113,6 +113,12 @@ impl Mounts {
         Ok(split)
     }
 
+    pub fn make_volumes_synchronous(&mut self) {
+        let is_volume = |mount: &&mut protocol::Mount| mount.source == MountSource::Volume;
+        let volumes = self.guest.iter_mut().filter(is_volume);
+        volumes.for_each(|mount| mount.options.push("sync".into()));
+    }
+
     fn add_in_guest(&mut self, entry: &Entry, source: MountSource) {
         self.host.push(match entry.last_of(&["tmpcopyup"]) {
             Some(_) => HostMount::Directory,

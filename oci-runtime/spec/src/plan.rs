@@ -106,6 +106,9 @@ impl Plan {
             return Err(Error::invalid("root.path", "it is not a directory"));
         }
         let mut mounts = Mounts::split(items(&spec.mounts), bundle)?;
+        if options.wants_synchronous_volumes() {
+            mounts.make_volumes_synchronous();
+        }
         for device in items(linux.devices()) {
             mounts.devices.push(devices::for_guest(device)?);
         }

@@ -9,10 +9,20 @@ pub const MAX_MEMORY: &str = "io.runxc.max-memory";
 pub const MERGE: &str = "io.runxc.merge-pages";
 pub const MODE: &str = "io.runxc.mode";
 pub const SECCOMP: &str = "io.runxc.seccomp";
+pub const VOLUME_WRITES: &str = "io.runxc.volume-writes";
 
 /// Every annotation that runxc accepts under its prefix.
-pub const ANNOTATIONS: [&str; 9] = [
-    ABOM, BOOT, CPU, KERNEL, MAX_CPUS, MAX_MEMORY, MERGE, MODE, SECCOMP,
+pub const ANNOTATIONS: [&str; 10] = [
+    ABOM,
+    BOOT,
+    CPU,
+    KERNEL,
+    MAX_CPUS,
+    MAX_MEMORY,
+    MERGE,
+    MODE,
+    SECCOMP,
+    VOLUME_WRITES,
 ];
 pub const MODES: [&str; 2] = ["ring0", "ring3"];
 pub const ABOM_CHOICES: [&str; 3] = ["on", "off", "eager"];

@@ -81,11 +81,12 @@ fn a_guest_that_spins_with_interrupts_off_is_killed_without_its_help() {
 }
 
 #[test]
-fn a_kernel_panic_is_reported_with_the_kernel_s_log() {
-    let output = Container::busybox()
-        .capability("CAP_SYSLOG")
-        .program(&["boundary_crash", "panic"])
-        .run();
+fn a_kernel_panic_is_reported_with_the_kernel_s_log_and_loses_no_queued_write() {
+    let container = Container::busybox().capability("CAP_SYSLOG");
+    let container = container.program(&["boundary_crash", "panic", "/last"]);
+    let output = container.run();
+    let written = std::fs::read(container.rootfs.path().join("last"));
+    assert_eq!(written.unwrap(), b"last words");
     output.fails_with("the guest kernel panicked");
     output.fails_with("Kernel panic - not syncing");
 }

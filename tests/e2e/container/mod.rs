@@ -3,8 +3,10 @@
 
 mod arguments;
 mod clock;
+mod coherence;
 mod durability;
 mod exec;
+mod file_events;
 mod files;
 mod identity;
 mod leased_files;
@@ -12,6 +14,7 @@ mod leftovers;
 mod mounts;
 mod network;
 mod pods;
+mod queued_writes;
 mod randomness;
 mod resolver;
 mod resources;

@@ -9,7 +9,7 @@ use super::busybox;
 
 on_both!(
     a_file_copied_in_is_seen_at_once,
-    host_changes_arrive_but_not_their_events_or_sockets,
+    host_changes_and_their_events_arrive_but_not_sockets,
 );
 
 fn a_file_copied_in_is_seen_at_once(runtime: Runtime) {
@@ -26,7 +26,7 @@ fn a_file_copied_in_is_seen_at_once(runtime: Runtime) {
     );
 }
 
-fn host_changes_arrive_but_not_their_events_or_sockets(runtime: Runtime) {
+fn host_changes_and_their_events_arrive_but_not_sockets(runtime: Runtime) {
     let (volume, host) = (scratch(), scratch());
     let (log, single) = (host.path().join("log"), host.path().join("single"));
     let syslog = UnixDatagram::bind(&log).unwrap();
@@ -56,14 +56,9 @@ fn host_changes_arrive_but_not_their_events_or_sockets(runtime: Runtime) {
     // The watcher's end takes this process along, at some point.
     let _ = container.exec(": >/volume/last");
     let (watched, logged) = (watcher.wait(), syslog.recv(&mut [0; 256]).is_ok());
+    assert_eq!(watched.ok(), "watching\nedited\nlast");
     match runtime {
-        Runtime::Runc => assert!(
-            logged && watched.ok() == "watching\nedited\nlast",
-            "{watched}"
-        ),
-        Runtime::Runxc => {
-            assert!(!logged && watched.ok() == "watching\nlast", "{watched}");
-            assert!(watched.stderr.contains("/dev/log"), "no warning: {watched}");
-        }
+        Runtime::Runc => assert!(logged),
+        Runtime::Runxc => assert!(!logged && watched.stderr.contains("/dev/log"), "{watched}"),
     }
 }

@@ -4,7 +4,6 @@ use libc::*;
 
 use super::{Condition, Rule, allow, allow_if, allow_masked};
 
-pub const F_SETOWN_EX: c_int = 15;
 const KVM_RUN: u64 = 0xae80;
 const KVM_GET_REGS: u64 = 0x8090_ae81;
 const KVM_GET_VCPU_EVENTS: u64 = 0x8040_ae9f;
@@ -146,9 +145,11 @@ const FILES: &[Rule] = &[
     allow_if(SYS_fcntl, 1, F_OFD_SETLK as u64),
     allow_if(SYS_fcntl, 1, F_OFD_GETLK as u64),
     // Hearing of changes
-    allow_if(SYS_fcntl, 1, F_NOTIFY as u64),
-    allow_if(SYS_fcntl, 1, F_SETOWN_EX as u64),
-    allow(SYS_rt_sigtimedwait),
+    allow(SYS_inotify_add_watch),
+    allow(SYS_inotify_rm_watch),
+    allow(SYS_read),
+    // Applying the queue of writes in time
+    allow(SYS_timerfd_settime),
     // Names. Never a device node, nor a whiteout, which is one.
     allow(SYS_mkdirat),
     allow_masked(SYS_mknodat, 2, S_IFMT, S_IFREG as u64),

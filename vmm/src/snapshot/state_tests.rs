@@ -70,7 +70,9 @@ fn every_virtio_device() {
         }),
         worker.add(line(), |_| Ok(Rng)),
         worker.add(line(), |_| Ok(Balloon)),
-        worker.add(line(), |watcher| Fs::new(config, None, &memory, &watcher)),
+        worker.add(line(), |watcher| {
+            Fs::new(config, None, None, &memory, &watcher)
+        }),
     ]);
 
     let saved = sections().1.split_off(3);

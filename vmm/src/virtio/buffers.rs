@@ -104,6 +104,25 @@ impl<'a> Buffers<'a> {
         })
     }
 
+    /// One preadv2(2) of at most `limit` bytes.
+    pub fn read_at(&mut self, source: impl AsFd, offset: i64, limit: usize) -> io::Result<usize> {
+        let fd = source.as_fd().as_raw_fd();
+        // SAFETY: the vectors lie in guest memory, to which no reference exists.
+        self.transfer(limit, |vectors, count| unsafe {
+            libc::syscall(libc::SYS_preadv2, fd, vectors, count, offset, 0, 0) as isize
+        })
+    }
+
+    /// One pwritev2(2). Without an offset it appends, and leaves the file's position at the end.
+    pub fn write_at(&mut self, sink: impl AsFd, offset: Option<i64>) -> io::Result<usize> {
+        let fd = sink.as_fd().as_raw_fd();
+        let (offset, flags) = offset.map_or((-1, libc::RWF_APPEND), |offset| (offset, 0));
+        // SAFETY: the vectors lie in guest memory, which is mapped for 'a.
+        self.transfer(usize::MAX, |vectors, count| unsafe {
+            libc::syscall(libc::SYS_pwritev2, fd, vectors, count, offset, 0, flags) as isize
+        })
+    }
+
     fn transfer(
         &mut self,
         mut limit: usize,

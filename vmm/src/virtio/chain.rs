@@ -11,10 +11,30 @@ use super::buffers::Buffers;
 use crate::memory::{self, Memory};
 use crate::pages::PageSet;
 
-pub const DESCRIPTOR_LEN: usize = size_of::<Descriptor>();
+const DESCRIPTOR_LEN: usize = size_of::<Descriptor>();
 /// With indirect descriptors a chain may be longer than its queue. This is also
 /// as many as readv(2) takes.
 const MAX_CHAIN: usize = 1024;
+
+/// Where a queue's descriptors are.
+#[derive(Clone, Copy)]
+pub struct Table {
+    pub address: u64,
+    pub entries: usize,
+}
+
+impl Table {
+    #[inline(always)]
+    pub fn chain<'a>(
+        self,
+        memory: &'a Memory,
+        head: u16,
+        written: Option<&mut PageSet>,
+    ) -> Result<Chain<'a>, Fault> {
+        let table = memory::slice(memory, self.address, DESCRIPTOR_LEN * self.entries);
+        Chain::read(memory, table.ok_or(Fault::Layout)?, head, written)
+    }
+}
 
 pub struct Chain<'a> {
     pub head: u16,
@@ -25,7 +45,7 @@ pub struct Chain<'a> {
 impl<'a> Chain<'a> {
     /// Adds the pages of the writable buffers to `written`.
     #[inline(always)]
-    pub fn read(
+    fn read(
         memory: &'a Memory,
         mut table: VolatileSlice<'a>,
         head: u16,

@@ -1,8 +1,8 @@
 //! The virtio-mmio transport, version 2.
 
 use std::any::Any;
-use std::sync::Mutex;
 use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
@@ -17,7 +17,7 @@ use vmm_sys_util::epoll::EventSet;
 use vmm_sys_util::eventfd::EventFd;
 
 use super::queue::{QUEUE_SIZE, Queues, Ring};
-use super::{Device, Fault, Interrupt};
+use super::{Coherence, Device, Fault, Interrupt};
 use crate::exit::ExitReason;
 use crate::memory::{self, Memory};
 use crate::pages::PageSet;
@@ -67,8 +67,9 @@ pub enum Pass {
 /// A device with its registers.
 pub struct Transport {
     memory: Memory,
-    kick: EventFd,
+    kick: Arc<EventFd>,
     interrupt: Interrupt,
+    coherence: OnceLock<Arc<Coherence>>,
     inner: Mutex<Inner>,
 }
 
@@ -124,8 +125,9 @@ impl Transport {
     pub fn new(device: Box<dyn Device>, memory: &Memory, interrupt: Interrupt) -> io::Result<Self> {
         Ok(Self {
             memory: memory.clone(),
-            kick: event()?,
+            kick: event()?.into(),
             interrupt,
+            coherence: OnceLock::new(),
             inner: Mutex::new(Inner {
                 registers: Registers::new(&*device),
                 device,
@@ -137,6 +139,16 @@ impl Transport {
                 written: None,
             }),
         })
+    }
+
+    /// Keeps what passes this device in step with the guest's files.
+    pub fn follow(&self, coherence: &Arc<Coherence>) {
+        self.coherence.get_or_init(|| coherence.clone());
+    }
+
+    /// Waits for the writes that the guest has queued. False if the host does not take them in time.
+    pub fn flush_writes(&self) -> bool {
+        self.coherence.get().is_none_or(|files| files.queue.flush())
     }
 
     /// Has the device's thread call [`process`](Self::process).
@@ -232,6 +244,7 @@ impl Transport {
         let features = inner.registers.features;
         let mut queues = Queues::new(&self.memory, &mut inner.rings, &self.interrupt, features);
         queues.note_writes_in(inner.written.as_mut());
+        queues.follow(self.coherence.get().map(Arc::as_ref), &self.kick);
         let outcome = inner
             .device
             .process(&mut queues)
@@ -303,6 +316,9 @@ impl Transport {
     /// Moves the pages noted so far to `all`. A write that is still to come is noted again then.
     pub fn collect_writes(&self, all: &mut PageSet) {
         if let Some(written) = &mut lock(&self.inner).written {
+            if let Some(page) = self.coherence.get().and_then(|files| files.page.address()) {
+                written.insert_buffer(page, memory::PAGE);
+            }
             all.absorb(written);
         }
     }

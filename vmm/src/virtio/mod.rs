@@ -22,7 +22,7 @@ use std::any::Any;
 use vmm_sys_util::epoll::EventSet;
 
 pub use self::balloon::Balloon;
-pub use self::fs::{Changes, FILE_THREADS, Fs};
+pub use self::fs::{Coherence, FILE_THREADS, Fs};
 pub use self::mmio::{INTERRUPT_ACK, QUEUE_NOTIFY, Transport};
 pub use self::net::Net;
 use self::queue::{INDIRECT_DESCRIPTORS, QUEUE_SIZE, Queues};
@@ -114,4 +114,6 @@ pub enum Fault {
     Address,
     #[error("a buffer too small for a header")]
     Short,
+    #[error("a request of an impossible length or kind")]
+    Request,
 }

@@ -1,13 +1,16 @@
 //! A device's view of its virtqueues: checked chains in, used buffers out.
 
+use std::mem;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering, fence};
 
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_INDIRECT_DESC, VRING_AVAIL_F_NO_INTERRUPT};
 use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
 use vm_memory::{VolatileMemory, VolatileSlice};
+use vmm_sys_util::eventfd::EventFd;
 
-use super::chain::{Chain, DESCRIPTOR_LEN};
-use super::{Fault, Interrupt};
+use super::chain::{Chain, Table};
+use super::{Coherence, Fault, Interrupt};
 use crate::memory::{self, Memory};
 use crate::pages::PageSet;
 
@@ -24,11 +27,13 @@ const ENTRIES: usize = 4;
 /// A queue that the driver has set up, and whose rings lie in guest memory.
 pub struct Ring {
     pub queue: Queue,
-    /// The used index when we last considered an interrupt.
+    /// The used index that the driver can see.
     announced: u16,
     /// How many more chains this pass may take, so that a busy guest cannot keep
     /// the thread from its other devices, or from ending.
     budget: u16,
+    /// So many chains may leave the VM once the queue of writes has been applied so far.
+    held: Option<(u16, u64)>,
 }
 
 impl Ring {
@@ -45,6 +50,7 @@ impl Ring {
             queue,
             announced,
             budget: 0,
+            held: None,
         })
     }
 
@@ -74,12 +80,15 @@ impl Ring {
         Ok(count > 0)
     }
 
-    fn wants_interrupt(&mut self, memory: &Memory) -> Result<bool, Fault> {
+    /// Shows the driver what has been pushed, and says whether it wants an interrupt for that.
+    fn publish(&mut self, memory: &Memory) -> Result<bool, Fault> {
         let (old, new) = (self.announced, self.queue.next_used());
         if old == new {
             return Ok(false);
         }
         self.announced = new;
+        let used = area(memory, self.queue.used_ring(), used_len(&self.queue))?;
+        word(&used, INDEX)?.store(new, Ordering::Release);
         // The driver must see the used index before we read its wish.
         fence(Ordering::SeqCst);
         let available = self.available(memory)?;
@@ -119,6 +128,10 @@ pub struct Queues<'a> {
     features: u64,
     unfinished: bool,
     written: Option<&'a mut PageSet>,
+    /// With the device's kick.
+    coherence: Option<(&'a Coherence, &'a Arc<EventFd>)>,
+    /// Something has been pushed that may tell the guest of a change to a file.
+    has_input: bool,
 }
 
 impl<'a> Queues<'a> {
@@ -138,7 +151,14 @@ impl<'a> Queues<'a> {
             features,
             unfinished: false,
             written: None,
+            coherence: None,
+            has_input: false,
         }
+    }
+
+    /// Keeps what enters and leaves the VM in step with its files.
+    pub fn follow(&mut self, coherence: Option<&'a Coherence>, kick: &'a Arc<EventFd>) {
+        self.coherence = coherence.map(|coherence| (coherence, kick));
     }
 
     /// Has each page that this pass may write added to `written`.
@@ -185,6 +205,39 @@ impl<'a> Queues<'a> {
         self.check(index, head).map(Some)
     }
 
+    /// As [`pop`](Self::pop), for what leaves the VM. It waits for the writes queued before it.
+    #[inline(always)]
+    pub fn pop_output(&mut self, index: usize) -> Result<Option<Chain<'a>>, Fault> {
+        let chain = self.pop(index)?;
+        if chain.is_some() && !self.may_leave(index)? {
+            self.put_back(index, 1);
+            return Ok(None);
+        }
+        Ok(chain)
+    }
+
+    fn may_leave(&mut self, index: usize) -> Result<bool, Fault> {
+        let (Some((coherence, kick)), Some(ring)) = (self.coherence, &mut self.rings[index]) else {
+            return Ok(true);
+        };
+        if ring.held.is_none() && coherence.queue.pending().is_some() {
+            // The chains first: the writes before them are then all in the queue.
+            let available = load(&ring.available(self.memory)?, INDEX)?;
+            let count = available
+                .wrapping_sub(ring.queue.next_avail())
+                .wrapping_add(1);
+            ring.held = coherence.queue.pending().map(|end| (count, end));
+        }
+        let Some((count, end)) = ring.held else {
+            return Ok(true);
+        };
+        let may_leave = coherence.queue.has_applied_or_rings(end, kick);
+        if may_leave {
+            ring.held = (count > 1).then(|| (count - 1, end));
+        }
+        Ok(may_leave)
+    }
+
     /// As [`pop`](Self::pop), with the descriptors still in guest memory.
     pub fn pop_descriptors(
         &mut self,
@@ -218,10 +271,16 @@ impl<'a> Queues<'a> {
 
     #[inline(always)]
     pub fn check(&mut self, index: usize, head: u16) -> Result<Chain<'a>, Fault> {
+        (self.table(index)?).chain(self.memory, head, self.written.as_deref_mut())
+    }
+
+    #[inline(always)]
+    pub fn table(&self, index: usize) -> Result<Table, Fault> {
         let ring = self.rings[index].as_ref().ok_or(Fault::Layout)?;
-        let len = (DESCRIPTOR_LEN * ring.size()) as u64;
-        let table = area(self.memory, ring.queue.desc_table(), len)?;
-        Chain::read(self.memory, table, head, self.written.as_deref_mut())
+        Ok(Table {
+            address: ring.queue.desc_table(),
+            entries: ring.size(),
+        })
     }
 
     /// Returns the last `count` chains to the queue, unused.
@@ -258,17 +317,20 @@ impl<'a> Queues<'a> {
             let element = [u32::from(head), written as u32];
             place.map_err(|_| Fault::Layout)?.store(element);
             next = next.wrapping_add(1);
+            self.has_input |= written > 0;
         }
         queue.set_next_used(next);
-        word(&ring, INDEX)?.store(next, Ordering::Release);
         Ok(())
     }
 
-    /// Interrupts the guest, if it wants to hear of what has been pushed.
+    /// Gives the guest what has been pushed, with an interrupt if it wants one.
     pub fn announce(&mut self) -> Result<(), Fault> {
+        if let Some((coherence, _)) = self.coherence.filter(|_| mem::take(&mut self.has_input)) {
+            coherence.watches.catch_up();
+        }
         let mut wanted = false;
         for ring in self.rings.iter_mut().flatten() {
-            wanted |= ring.wants_interrupt(self.memory)?;
+            wanted |= ring.publish(self.memory)?;
         }
         if wanted {
             (self.interrupt)();

@@ -103,7 +103,7 @@ impl Worker {
     }
 
     /// Serves the devices until the VM ends, or another thread takes this one's place.
-    pub fn run(&mut self) {
+    pub fn run(&mut self, before_closing: impl Fn()) {
         while !self.ending.has_begun() {
             if let Err(reason) = self.turn(-1) {
                 self.ending.begin(reason);
@@ -112,6 +112,7 @@ impl Worker {
                 return;
             }
         }
+        before_closing();
         for device in &self.devices {
             // The guest's last words may still be queued. The VM has its reason for ending already.
             let _ = device.process();

@@ -18,6 +18,8 @@ bitflags::bitflags! {
         const CLOCK_LAG = 1 << 2;
         /// [`Command::WorkingSet`]
         const WORKING_SET = 1 << 3;
+        /// [`Command::LostChanges`]
+        const LOST_CHANGES = 1 << 4;
     }
 }
 
@@ -51,6 +53,8 @@ pub enum Command {
     ClockLag,
     /// Asks which pages a clone has written.
     WorkingSet,
+    /// Asks which of the guest's queued changes to files the host has refused, since the last time.
+    LostChanges,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -82,6 +86,7 @@ pub enum Answer {
     Microseconds(i64),
     /// Each run's first page and its length.
     WorkingSet(Vec<(u32, u16)>),
+    Messages(Vec<String>),
 }
 
 impl crate::caller::Answer for Answer {

@@ -37,8 +37,9 @@ pub struct Client {
     turn: Mutex<()>,
     last_words: OnceLock<LastWords>,
     ended: OnceLock<VmExit>,
-    /// Where the monitor listens, and the time limit. Without it, this program started the monitor.
+    /// Where the monitor listens, and the time limit. Without it, the features came with a hold.
     socket: Option<(PathBuf, Duration)>,
+    features: OnceLock<Features>,
     guest_features: OnceLock<protocol::Features>,
 }
 
@@ -49,12 +50,14 @@ pub struct Hold {
     channel: Channel,
     #[serde(with = "optional_fd")]
     last_words: Option<OwnedFd>,
+    features: u64,
 }
 
 impl From<Hold> for Client {
     fn from(hold: Hold) -> Self {
         let client = Self::over(hold.channel);
         client.note_last_words(hold.last_words);
+        (client.features).get_or_init(|| Features::from_bits_truncate(hold.features));
         client
     }
 }
@@ -88,6 +91,7 @@ impl Client {
         Ok(Hold {
             channel,
             last_words,
+            features: Features::all().bits(),
         }
         .into())
     }
@@ -114,6 +118,7 @@ impl Client {
                 .try_clone()
                 .context("cannot copy a descriptor")?,
             last_words: last_words.transpose().context("cannot copy a descriptor")?,
+            features: self.features()?.bits(),
         })
     }
 
@@ -124,6 +129,7 @@ impl Client {
             last_words: OnceLock::new(),
             ended: OnceLock::new(),
             socket: None,
+            features: OnceLock::new(),
             guest_features: OnceLock::new(),
         }
     }
@@ -142,7 +148,7 @@ impl Client {
     /// Exchanges a `Hello` with the monitor.
     fn features(&self) -> Result<Features> {
         let Some((socket, limit)) = &self.socket else {
-            return Ok(Features::all());
+            return Ok(self.features.get().copied().unwrap_or(Features::empty()));
         };
         let (other, features) = (Self::connect(socket, *limit)?, Features::all().bits());
         match other.command(&Command::Hello { features }, None) {
@@ -166,6 +172,17 @@ impl Client {
             self.command(&Command::Release, None)?.0,
             Answer::Last
         ))
+    }
+
+    /// The queued changes to files that the host has refused, and that nobody has asked for yet.
+    pub fn lost_changes(&self) -> Result<Vec<String>> {
+        if !self.features()?.contains(Features::LOST_CHANGES) {
+            return Ok(Vec::new());
+        }
+        match self.command(&Command::LostChanges, None)?.0 {
+            Answer::Messages(all) => Ok(all.iter().map(|message| printable(message)).collect()),
+            _ => Err(nonsense()),
+        }
     }
 
     /// A new connection to guest-init, with a time limit.

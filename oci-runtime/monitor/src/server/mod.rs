@@ -104,6 +104,7 @@ pub fn serve<'a>(
             }
         }
     }
+    vm.flush_writes();
     if server.is_retired {
         server.tell_all(&Answer::Retired);
     }
@@ -166,6 +167,7 @@ impl Server<'_> {
             Command::WorkingSet => (self.vm.working_set())
                 .map(|set| Answer::WorkingSet(set.0))
                 .map_err(Error::from),
+            Command::LostChanges => Ok(Answer::Messages(self.vm.take_lost_changes())),
             Command::Retire => {
                 self.is_retired = true;
                 Ok(Answer::Done)

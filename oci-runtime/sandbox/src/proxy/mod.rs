@@ -111,6 +111,12 @@ impl Proxy {
         };
         match relay.run(on_oom) {
             Ok(status) => {
+                // A monitor that has just died has nothing to tell.
+                monitor
+                    .lost_changes()
+                    .into_iter()
+                    .flatten()
+                    .for_each(complain);
                 oom.before_exit(status, &monitor);
                 status
             }

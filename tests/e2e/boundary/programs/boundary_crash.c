@@ -1,4 +1,5 @@
 // Does to its own VM what the argument names.
+#include <fcntl.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -70,7 +71,7 @@ static void defeat_emulation(void)
 
 int main(int argc, char **argv)
 {
-	const char *what = argc == 2 ? argv[1] : "";
+	const char *what = argc >= 2 ? argv[1] : "";
 
 	if (!strcmp(what, "emulation"))
 		defeat_emulation();
@@ -85,6 +86,9 @@ int main(int argc, char **argv)
 		flood();
 	if (!strcmp(what, "flood") || !strcmp(what, "triple-fault"))
 		triple_fault();
+	// The last thing that it does is to write to the file named.
+	if (argc == 3 && dprintf(creat(argv[2], 0644), "last words") < 0)
+		err(1, "%s", argv[2]);
 	if (!strcmp(what, "panic"))
 		run_in_kernel("\x0f\x0b", 2);
 	errx(1, "survived '%s'", what);

@@ -32,7 +32,7 @@ impl Freshness {
         self.told != 0 && self.told != digest(attr)
     }
 
-    pub fn is_cached(&self, attr: &Attr) -> bool {
+    fn is_cached(&self, attr: &Attr) -> bool {
         self.cached == digest(attr)
     }
 

@@ -6,15 +6,18 @@ use std::ffi::{CStr, CString};
 use std::fs::File;
 use std::io;
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Statx, StatxFlags, openat, statx};
+use rustix::fs::{
+    AtFlags, CWD, FileType, Mode, OFlags, Statx, StatxAttributes, StatxFlags, openat, statx,
+};
 use virtiofsd::fuse::{ATTR_SUBMOUNT, Attr};
 
 use super::errno;
 use super::quota::{Claim, Quota};
+use crate::error::os_result;
 
 const PLACE_ONLY: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW);
 
@@ -46,11 +49,20 @@ pub struct Identity {
     place: (u32, u32, u64),
 }
 
+impl Identity {
+    pub fn is_beside(&self, other: &Self) -> bool {
+        self.place == other.place
+    }
+}
+
 /// A file of any kind, held without being opened.
 pub struct Inode {
     pub fd: Descriptor,
     pub identity: Identity,
     pub kind: FileType,
+    pub is_mount_root: bool,
+    /// It is immutable, or can only be appended to.
+    pub is_fixed: bool,
 }
 
 pub struct Host {
@@ -93,10 +105,7 @@ impl Host {
 
     pub fn lookup(&self, parent: &Inode, name: &CStr) -> io::Result<(Inode, Attr)> {
         let (inode, mut attr) = Inode::of(self.open_at(&parent.fd, name, PLACE_ONLY)?)?;
-        // The guest then gives it a device number of its own, so that inode numbers cannot clash.
-        if inode.kind == FileType::Directory && inode.identity.place != parent.identity.place {
-            attr.flags |= ATTR_SUBMOUNT;
-        }
+        attr.flags = parent.flags_of(&inode);
         Ok((inode, attr))
     }
 
@@ -143,6 +152,13 @@ impl Host {
 }
 
 impl Descriptor {
+    /// A network file system reports a failed write at any close.
+    pub fn flush(&self) -> io::Result<()> {
+        let copy = rustix::io::dup(self)?;
+        // SAFETY: nothing else has the copy.
+        os_result(unsafe { libc::close(copy.into_raw_fd()) }).map(drop)
+    }
+
     fn name(&self) -> CString {
         CString::new(self.file.as_raw_fd().to_string()).unwrap_or_default()
     }
@@ -150,35 +166,55 @@ impl Descriptor {
 
 impl Inode {
     fn of(fd: Descriptor) -> io::Result<(Self, Attr)> {
-        let (identity, attr) = examine(&fd, c"")?;
-        let kind = FileType::from_raw_mode(attr.mode);
-        Ok((Self { fd, identity, kind }, attr))
+        let status = examine(&fd, c"")?;
+        let has = |flags| status.stx_attributes.intersects(flags);
+        let inode = Self {
+            fd,
+            identity: identity(&status),
+            kind: FileType::from_raw_mode(status.stx_mode.into()),
+            is_mount_root: has(StatxAttributes::MOUNT_ROOT),
+            is_fixed: has(StatxAttributes::IMMUTABLE | StatxAttributes::APPEND),
+        };
+        Ok((inode, attr(&status)))
     }
 
     pub fn attr(&self) -> io::Result<Attr> {
-        Ok(examine(&self.fd, c"")?.1)
+        Ok(attr(&examine(&self.fd, c"")?))
     }
 
     /// Those of `child`, if `name` in this directory still leads to it.
     pub fn attr_of(&self, name: &CStr, child: &Inode) -> Option<Attr> {
-        let (identity, attr) = examine(&self.fd, name).ok()?;
-        (identity == child.identity).then_some(attr)
+        let status = examine(&self.fd, name).ok()?;
+        (identity(&status) == child.identity).then(|| Attr {
+            flags: self.flags_of(child),
+            ..attr(&status)
+        })
+    }
+
+    /// The guest gives another mount a device number of its own, so that inode numbers cannot clash.
+    fn flags_of(&self, child: &Inode) -> u32 {
+        match child.kind == FileType::Directory && !child.identity.is_beside(&self.identity) {
+            true => ATTR_SUBMOUNT,
+            false => 0,
+        }
     }
 }
 
-fn examine(dir: &Descriptor, name: &CStr) -> io::Result<(Identity, Attr)> {
+fn examine(dir: &Descriptor, name: &CStr) -> io::Result<Statx> {
     let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
     let wanted = StatxFlags::BASIC_STATS | StatxFlags::MNT_ID;
-    let status = statx(dir, name, flags, wanted)?;
-    let identity = Identity {
+    Ok(statx(dir, name, flags, wanted)?)
+}
+
+fn identity(status: &Statx) -> Identity {
+    Identity {
         inode: status.stx_ino,
         place: (
             status.stx_dev_major,
             status.stx_dev_minor,
             status.stx_mnt_id,
         ),
-    };
-    Ok((identity, attr(&status)))
+    }
 }
 
 fn attr(status: &Statx) -> Attr {

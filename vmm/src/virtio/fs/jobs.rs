@@ -17,8 +17,10 @@ use vmm_sys_util::eventfd::EventFd;
 
 use super::mounts::FileSystemId;
 use super::service::Service;
+use super::xlibos::wire::op;
 use crate::memory::Memory;
 use crate::sync::{event, lock, ring};
+use crate::virtio::chain::Table;
 use crate::virtio::{Fault, QUEUE_SIZE};
 
 /// The leader and its spares. The allowlists let no thread be started later.
@@ -26,19 +28,31 @@ pub const THREADS: usize = 6;
 /// How often the watcher looks at a busy leader.
 const PATIENCE: Duration = Duration::from_millis(50);
 /// These are known to wait for the disk, so they go straight to a spare thread.
-const SYNCING: [Opcode; 5] = [
-    Opcode::Fsync,
-    Opcode::Fsyncdir,
-    Opcode::Syncfs,
-    Opcode::Fallocate,
-    Opcode::CopyFileRange,
+const SYNCING: [u32; 9] = [
+    Opcode::Fsync as u32,
+    Opcode::Fsyncdir as u32,
+    Opcode::Syncfs as u32,
+    Opcode::Fallocate as u32,
+    Opcode::CopyFileRange as u32,
+    op::FSYNC,
+    op::SYNCFS,
+    op::FALLOCATE,
+    op::COPY,
 ];
 const MAX_SYNCING: usize = 3;
 
 #[derive(Clone)]
-pub struct Job {
+pub enum Job {
+    Request(Posted),
+    /// Applies the queue of writes, which any request of X-LibOS does first too.
+    CatchUp,
+}
+
+#[derive(Clone)]
+pub struct Posted {
     pub queue: usize,
     pub opcode: u32,
+    pub table: Table,
     pub chain: DescriptorChain<Memory>,
 }
 
@@ -91,7 +105,7 @@ impl JobQueue {
     pub fn admit(&self, job: Job) -> Result<Option<Job>, Fault> {
         let mut state = lock(&self.state);
         if !state.stuck.is_empty()
-            && let Some(place) = self.service.file_system_of(&job.chain)
+            && let Some(place) = self.service.file_system_of(&job)
             && state.is_stuck(place)
         {
             if state.set_aside.len() >= super::QUEUES * usize::from(QUEUE_SIZE) {
@@ -100,7 +114,7 @@ impl JobQueue {
             state.set_aside.push_back((job, place));
             return Ok(None);
         }
-        let syncs = SYNCING.iter().any(|&opcode| opcode as u32 == job.opcode);
+        let syncs = matches!(&job, Job::Request(request) if SYNCING.contains(&request.opcode));
         if !syncs || !state.has_room_to_sync() {
             return Ok(Some(job));
         }
@@ -131,7 +145,7 @@ impl JobQueue {
         }
         let (jobs, serial, generation) = (self.clone(), state.serial, state.generation);
         move || {
-            let result = jobs.service.answer(job.chain.clone());
+            let result = jobs.service.answer(&job);
             let mut state = lock(&jobs.state);
             state.finish(generation, (job, result));
             let still_leads = state.serial == serial && state.current.take().is_some();
@@ -169,7 +183,7 @@ impl JobQueue {
         let generation = state.generation;
         state.syncing += 1;
         drop(state);
-        let result = self.service.answer(job.chain.clone());
+        let result = self.service.answer(&job);
         let mut state = lock(&self.state);
         state.syncing -= 1;
         state.finish(generation, (job, result));
@@ -197,7 +211,7 @@ impl JobQueue {
             if let Some(job) = state.current.take() {
                 // A rename may have moved a mount.
                 self.service.requests.mounts.expire();
-                let place = self.service.file_system_of(&job.chain).unwrap_or_default();
+                let place = self.service.file_system_of(&job).unwrap_or_default();
                 let serial = state.serial;
                 state.stuck.push((serial, place));
                 state.has_leader = false;

@@ -1,7 +1,7 @@
-//! virtio-fs: a directory of the host, served in process. The virtiofsd crate parses the requests.
+//! virtio-fs: a directory of the host, served in process, over FUSE or X-LibOS's own protocol.
 
 mod attributes;
-mod changes;
+mod coherence;
 mod creator;
 mod freshness;
 mod host;
@@ -9,6 +9,7 @@ mod jobs;
 mod locks;
 mod mounts;
 mod nodes;
+mod pacing;
 mod quota;
 mod requests;
 mod resolve;
@@ -16,13 +17,14 @@ mod service;
 mod session;
 #[cfg(test)]
 mod tests;
-mod watches;
+mod xlibos;
 
 use std::ffi::CStr;
 use std::fs::File;
-use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{io, mem};
 
 use rustix::process::{Resource, getrlimit};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
@@ -31,31 +33,35 @@ use virtiofsd::fuse::InHeader;
 use vm_memory::ByteValued;
 use vmm_sys_util::epoll::EventSet;
 
-pub use self::changes::Changes;
+pub use self::coherence::Coherence;
 use self::host::Host;
 pub use self::jobs::THREADS as FILE_THREADS;
-use self::jobs::{Job, JobQueue};
+use self::jobs::{Job, JobQueue, Posted};
 use self::mounts::Mounts;
+use self::pacing::Pacing;
 use self::requests::Requests;
 use self::service::Service;
 use self::session::FsState;
+use self::xlibos::ClientState;
 use super::{
     BlockingWork, Device, Fault, INDIRECT_DESCRIPTORS, Model, QUEUE_SIZE, Queues, Watcher,
 };
 use crate::config::Share;
 use crate::error::{During, Error};
 use crate::memory::{self, Memory};
-use crate::state::{Saved, StateError};
+use crate::state::{Saved, State, StateError};
 
-/// One for requests that get no reply, and one for the rest.
 const QUEUES: usize = 2;
+/// For FUSE's requests that get no reply, or for X-LibOS's inotify events.
+const SIDE_QUEUE: usize = 0;
 const TAG_LEN: usize = 36;
-/// How long the guest may trust a name or attributes. It never caches that a
-/// name is missing.
+/// How long the guest may trust a name or attributes that are not watched.
 const TRUST: Duration = Duration::from_secs(1);
 
-/// The tag of the mount table's events.
+// The tags of the host's events.
 const MOUNTS_CHANGED: u32 = 0;
+const FILES_CHANGED: u32 = 1;
+const TIMER: u32 = 2;
 
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -85,7 +91,11 @@ impl Limits {
 pub struct Fs {
     tag: [u8; TAG_LEN],
     service: Arc<Service>,
-    pub changes: Arc<Changes>,
+    pub coherence: Arc<Coherence>,
+    pacing: Pacing,
+    /// These wait for a pass, since a paused VM's memory must not change.
+    have_mounts_changed: bool,
+    have_files_changed: bool,
     pub jobs: Arc<JobQueue>,
     /// What the last pass has left for the leader.
     next: Option<Job>,
@@ -95,6 +105,7 @@ impl Fs {
     pub fn new(
         share: Share,
         mountinfo: Option<File>,
+        inotify: Option<OwnedFd>,
         memory: &Memory,
         watcher: &Watcher,
     ) -> Result<Self, Error> {
@@ -103,12 +114,13 @@ impl Fs {
             let watched = watcher.watch(file, MOUNTS_CHANGED, EventSet::PRIORITY);
             watched.during("watch the mount table")?;
         }
-        Self::with_limits(share, mountinfo, limits, memory, watcher)
+        Self::with_limits(share, mountinfo, inotify, limits, memory, watcher)
     }
 
     fn with_limits(
         share: Share,
         mountinfo: Option<File>,
+        inotify: Option<OwnedFd>,
         limits: Limits,
         memory: &Memory,
         watcher: &Watcher,
@@ -125,43 +137,86 @@ impl Fs {
             return Err(Error::Config(problem));
         }
         let host = Host::new(share.root.clone(), share.proc_self_fd, limits.descriptors);
-        let changes = Changes::new(memory).during("handle SIGIO")?;
+        let listen = || {
+            let (coherence, pacing) = (Coherence::new(memory, inotify)?, Pacing::new()?);
+            if let Some(inotify) = &coherence.watches.inotify {
+                watcher.watch(inotify, FILES_CHANGED, EventSet::IN)?;
+            }
+            watcher.watch(&pacing.timer, TIMER, EventSet::IN)?;
+            watcher.wake_on(&*coherence.queue.bell)?;
+            io::Result::Ok((coherence, pacing))
+        };
+        let (coherence, pacing) = listen().during("create the file server's events")?;
         let mounts = Mounts::new(share.root, mountinfo);
-        let requests = Requests::new(host, mounts, changes.clone(), limits);
-        let service =
-            Service::new(requests, memory).during("give the file server the guest's memory")?;
+        let requests = Requests::new(host, mounts, coherence.watches.clone(), limits);
+        let xlibos = xlibos::Server::new(requests.clone(), coherence.clone(), limits.descriptors);
+        let service = Service::new(requests, xlibos, memory);
+        let service = service.during("give the file server the guest's memory")?;
         let jobs = JobQueue::new(service.clone());
         let jobs = jobs.and_then(|jobs| watcher.wake_on(&jobs.bell).map(|()| jobs));
         Ok(Self {
             tag,
             service,
-            changes,
+            coherence,
+            pacing,
+            have_mounts_changed: false,
+            have_files_changed: false,
             jobs: jobs.during("create the file server's events")?,
             next: None,
         })
     }
 
+    /// What the host has refused of the guest's queued changes, since the last call.
+    pub fn take_lost_changes(&self) -> Vec<String> {
+        self.service.xlibos.failures.take_messages()
+    }
+
+    fn speaks_fuse(&self) -> bool {
+        self.coherence.page.address().is_none()
+    }
+
     /// Taking no more than one leaves the guest's kicks off while it is answered.
-    fn next_job(&self, queues: &mut Queues) -> Result<Option<Job>, Fault> {
+    fn next_job(&mut self, queues: &mut Queues) -> Result<Option<Job>, Fault> {
+        if self.pacing.is_due(&self.coherence) || self.service.xlibos.owes_subscriptions() {
+            return Ok(Some(Job::CatchUp));
+        }
         if let Some(job) = self.jobs.take_released() {
             return Ok(Some(job));
         }
-        for queue in 0..QUEUES {
+        for queue in usize::from(!self.speaks_fuse())..QUEUES {
             while let Some(chain) = queues.pop_descriptors(queue)? {
                 let mut header = InHeader::default();
                 let mut request = queues.check(queue, chain.head_index())?.readable;
                 request.read(header.as_mut_slice());
-                let job = Job {
+                let job = Job::Request(Posted {
                     queue,
                     opcode: header.opcode,
+                    table: queues.table(queue)?,
                     chain,
-                };
+                });
                 if let Some(job) = self.jobs.admit(job)? {
                     return Ok(Some(job));
                 }
             }
         }
         Ok(None)
+    }
+
+    fn pass_on_events(&mut self, queues: &mut Queues) -> Result<(), Fault> {
+        let watches = &self.coherence.watches;
+        if mem::take(&mut self.have_mounts_changed) {
+            watches.count_all();
+        }
+        if mem::take(&mut self.have_files_changed) {
+            watches.catch_up();
+        }
+        while watches.has_events()
+            && let Some(mut chain) = queues.pop(SIDE_QUEUE)?
+        {
+            let events = watches.take_events(chain.writable.len());
+            queues.push(SIDE_QUEUE, chain.head, chain.writable.write(&events))?;
+        }
+        Ok(())
     }
 }
 
@@ -188,24 +243,35 @@ impl Device for Fs {
 
     fn reset(&mut self) {
         self.jobs.reset();
-        self.service.requests.session.end();
+        self.service.xlibos.end();
     }
 
     fn close(&mut self) {
         self.jobs.close();
+        // The VM has its reason for ending already.
+        let _ = self.service.xlibos.apply_queue();
         self.reset();
     }
 
-    fn ready(&mut self, _: u32, _: EventSet) {
-        self.service.requests.mounts.expire();
+    fn ready(&mut self, tag: u32, _: EventSet) {
+        match tag {
+            MOUNTS_CHANGED => {
+                self.service.requests.mounts.expire();
+                self.have_mounts_changed = true;
+            }
+            FILES_CHANGED => self.have_files_changed = true,
+            _ => self.pacing.expire(),
+        }
     }
 
     fn process(&mut self, queues: &mut Queues) -> Result<(), Fault> {
-        self.changes.serve_here();
         for (job, result) in self.jobs.take_finished() {
-            self.changes.catch_up();
-            queues.push_late(job.queue, job.chain.head_index(), result?)?;
+            let len = result?;
+            if let Job::Request(Posted { queue, chain, .. }) = job {
+                queues.push_late(queue, chain.head_index(), len)?;
+            }
         }
+        self.pass_on_events(queues)?;
         queues.announce()?;
         self.next = self.next_job(queues)?;
         Ok(())
@@ -216,7 +282,11 @@ impl Device for Fs {
     }
 
     fn is_busy(&self) -> bool {
-        self.jobs.is_busy()
+        let has_queued = self.coherence.queue.pending().is_some();
+        if has_queued {
+            self.coherence.queue.hurry();
+        }
+        has_queued || self.jobs.is_busy()
     }
 
     fn let_go(&mut self) {
@@ -228,10 +298,18 @@ impl Device for Fs {
     }
 
     fn save(&self) -> Result<Saved, StateError> {
-        Saved::of(&self.service.requests.session.save()?)
+        match self.coherence.page.address() {
+            Some(page) => Saved::of(&self.service.xlibos.save(page)?),
+            None => Saved::of(&self.service.requests.session.save()?),
+        }
     }
 
     fn restore(&mut self, saved: &Saved) -> Result<(), StateError> {
+        if saved.version == ClientState::VERSION {
+            let state = saved.open()?;
+            self.reset();
+            return self.service.xlibos.restore(state);
+        }
         let state: FsState = saved.open()?;
         self.reset();
         let Some(capable) = state.capable else {

@@ -8,18 +8,32 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use virtiofsd::filesystem::ROOT_ID;
 use virtiofsd::fuse::Attr;
 
+use super::coherence::Watches;
 use super::errno;
 use super::freshness::Freshness;
 use super::host::{Identity, Inode};
 
 /// Renames on the host can tie parents into a ring, so walks must be bounded.
 const MAX_DEPTH: usize = 1 << 16;
+/// The guest numbers the files that it makes without waiting.
+const GUEST_NUMBERS: Range<u64> = 1 << 61..1 << 62;
+
+/// Who else may change a file.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sharing {
+    /// Other machines, so no watch would hear of it.
+    Remote,
+    Local,
+    /// Only the container's engine, which does not compete with it for names.
+    Private,
+}
 
 pub struct Nodes {
     nodes: BTreeMap<u64, Box<Node>>,
@@ -33,6 +47,7 @@ pub struct Nodes {
     /// By parent and hash of the name.
     named: BTreeMap<(u64, u64), u64>,
     hasher: RandomState,
+    watches: Arc<Watches>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -61,6 +76,8 @@ pub struct Node {
     last_use: u64,
     #[serde(skip)]
     pub freshness: Freshness,
+    #[serde(skip)]
+    pub sharing: Option<Sharing>,
 }
 
 impl Node {
@@ -72,6 +89,10 @@ impl Node {
         self.place.as_ref().map(|place| place.0)
     }
 
+    pub fn count_lookup(&mut self) {
+        self.lookups = self.lookups.saturating_add(1);
+    }
+
     /// Notes attributes on their way to the guest.
     pub fn tell(&mut self, attr: &Attr) {
         (self.host_inode, self.mode, self.unseen) = (attr.ino, attr.mode, false);
@@ -80,7 +101,7 @@ impl Node {
 }
 
 impl Nodes {
-    pub fn new(max_nodes: usize, max_live: usize) -> Self {
+    pub fn new(max_nodes: usize, max_live: usize, watches: Arc<Watches>) -> Self {
         Self {
             nodes: BTreeMap::new(),
             next_id: ROOT_ID + 1,
@@ -91,6 +112,7 @@ impl Nodes {
             clock: 0,
             named: BTreeMap::new(),
             hasher: RandomState::new(),
+            watches,
         }
     }
 
@@ -131,6 +153,37 @@ impl Nodes {
         self.nodes.get(&id)?.place.clone()
     }
 
+    pub fn has_place(&self, id: u64) -> bool {
+        self.nodes.get(&id).is_some_and(|node| node.place.is_some())
+    }
+
+    pub fn live_child(&self, parent: u64, name: &CStr) -> Option<u64> {
+        let is_live = |id: &u64| self.nodes.get(id).is_some_and(|node| node.inode.is_some());
+        self.named(parent, name).filter(is_live)
+    }
+
+    /// The directory of the share's root that the node is in.
+    pub fn top_of(&self, id: u64) -> Option<u64> {
+        let parent = |id: &u64| self.nodes.get(id)?.parent();
+        let mut chain = std::iter::successors(Some(id), parent).take(MAX_DEPTH);
+        chain.find(|id| parent(id) == Some(ROOT_ID))
+    }
+
+    /// If that is known of a live node, or of its directory in the same mount.
+    pub fn sharing_of(&mut self, id: u64) -> Option<Sharing> {
+        let node = self.nodes.get(&id)?;
+        if node.sharing.is_some() {
+            return node.sharing;
+        }
+        let parent = self.nodes.get(&node.last_parent)?;
+        let (own, other) = (node.inode.as_ref()?, parent.inode.as_ref()?);
+        let sharing = parent
+            .sharing
+            .filter(|_| own.identity.is_beside(&other.identity));
+        self.get(id).ok()?.sharing = sharing;
+        sharing
+    }
+
     /// Makes a node live, with what its name leads to.
     pub fn revive(&mut self, id: u64, inode: Inode, attr: &Attr) -> io::Result<()> {
         let holder = self.live.get(&inode.identity).copied();
@@ -146,7 +199,10 @@ impl Nodes {
     }
 
     fn make_live(&mut self, id: u64, inode: Inode) -> io::Result<()> {
-        let identity = self.get(id)?.inode.insert(inode.into()).identity;
+        let node = self.get(id)?;
+        // Its name may lead into another mount by now.
+        node.sharing = None;
+        let identity = node.inode.insert(inode.into()).identity;
         self.live.insert(identity, id);
         self.touch(id);
         Ok(())
@@ -181,15 +237,21 @@ impl Nodes {
         }
     }
 
-    /// Returns the number under which the guest is to know a file of `parent`.
+    /// Returns the number under which the guest is to know a file of `parent`. It may have chosen it.
     pub fn enter(
         &mut self,
+        number: Option<u64>,
         parent: u64,
         name: Option<&CStr>,
         inode: Inode,
         attr: &Attr,
     ) -> io::Result<u64> {
-        let id = if let Some(&id) = self.live.get(&inode.identity) {
+        let live = self.live.get(&inode.identity).copied();
+        let is_free = |id: u64| GUEST_NUMBERS.contains(&id) && !self.nodes.contains_key(&id);
+        if number.is_some_and(|id| live.is_some() || !is_free(id)) {
+            return Err(stale());
+        }
+        let id = if let Some(id) = live {
             self.touch(id);
             id
         } else {
@@ -197,23 +259,25 @@ impl Nodes {
                 let node = self.nodes.get(id);
                 node.is_some_and(|node| node.inode.is_none() && node.is(attr))
             };
-            let id = match name
+            let known = name.filter(|_| number.is_none());
+            let id = match known
                 .and_then(|name| self.named(parent, name))
                 .filter(evicted)
             {
                 Some(id) => id,
                 None if self.nodes.len() >= self.max_nodes => return Err(errno(libc::ENFILE)),
                 None => {
-                    self.next_id += 1;
-                    self.nodes.insert(self.next_id, Box::default());
-                    self.next_id
+                    self.next_id += u64::from(number.is_none());
+                    let id = number.unwrap_or(self.next_id);
+                    self.nodes.insert(id, Box::default());
+                    id
                 }
             };
             self.make_live(id, inode)?;
             id
         };
         let node = self.get(id)?;
-        node.lookups = node.lookups.saturating_add(1);
+        node.count_lookup();
         node.tell(attr);
         match name {
             Some(name) => self.place(id, parent, name),
@@ -316,6 +380,7 @@ impl Nodes {
             .get(id)
             .is_ok_and(|node| (node.lookups, node.children, node.opens) == (0, 0, 0))
         {
+            self.watches.remove(id);
             self.evict(id);
             let parent = self.unplace(id);
             self.nodes.remove(&id);
@@ -354,12 +419,14 @@ impl Nodes {
     pub fn restore(&mut self, (next_id, nodes): (u64, Vec<(u64, Node)>)) -> Option<()> {
         let root = self.get(ROOT_ID).ok()?.inode.take();
         self.clear(root);
-        self.next_id = Some(next_id).filter(|&id| (ROOT_ID..u64::MAX / 2).contains(&id))?;
+        self.next_id =
+            Some(next_id).filter(|&id| (ROOT_ID..GUEST_NUMBERS.start / 2).contains(&id))?;
         let mut places = Vec::new();
         for (id, mut node) in nodes {
             node.unseen = true;
             places.extend(node.place.take().map(|place| (id, place)));
-            let fits = id <= next_id && self.nodes.len() < self.max_nodes;
+            let fits =
+                (id <= next_id || GUEST_NUMBERS.contains(&id)) && self.nodes.len() < self.max_nodes;
             (fits && !self.nodes.contains_key(&id))
                 .then(|| self.nodes.insert(id, Box::new(node)))?;
         }

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 use std::io;
-use std::os::fd::{AsRawFd, IntoRawFd};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,17 +13,18 @@ use virtiofsd::oslib::WritevFlags;
 use virtiofsd::read_dir::ReadDir;
 
 use super::attributes::Sized;
+use super::coherence::Watches;
 use super::creator::{Creator, Server};
 use super::host::{Host, Inode};
 use super::mounts::Mounts;
 use super::nodes::stale;
 use super::resolve::Pinned;
 use super::session::{OPEN_FLAGS, Session};
-use super::{Changes, Limits, TRUST, component, errno};
+use super::{Limits, TRUST, component, errno};
 use crate::error::os_result;
 
 /// So that one request cannot hold a thread for long. Callers expect short copies.
-const MAX_COPY: u64 = 64 << 20;
+pub const MAX_COPY: u64 = 64 << 20;
 
 #[derive(Clone)]
 pub struct Requests {
@@ -32,15 +33,18 @@ pub struct Requests {
     server: Server,
     /// Its look-ups are those that go with a directory's listing.
     is_for_listings: bool,
+    /// The guest has chosen this for the node that it makes.
+    number: Option<u64>,
 }
 
 impl Requests {
-    pub fn new(host: Arc<Host>, mounts: Mounts, changes: Arc<Changes>, limits: Limits) -> Self {
+    pub fn new(host: Arc<Host>, mounts: Mounts, watches: Arc<Watches>, limits: Limits) -> Self {
         Self {
-            session: Arc::new(Session::new(host, changes, limits)),
+            session: Arc::new(Session::new(host, watches, limits)),
             mounts: mounts.into(),
             server: Server::current(),
             is_for_listings: false,
+            number: None,
         }
     }
 
@@ -49,6 +53,29 @@ impl Requests {
             is_for_listings: true,
             ..self.clone()
         }
+    }
+
+    pub fn numbering(&self, number: Option<u64>) -> Self {
+        Self {
+            number,
+            ..self.clone()
+        }
+    }
+
+    /// Looks a name up. If it still leads to the same live node, that takes no new descriptor.
+    pub fn find(&self, parent: u64, name: &CStr) -> io::Result<Entry> {
+        component(name)?;
+        let known = self.session.tables().nodes.live_child(parent, name);
+        if let Some(Ok(file)) = known.map(|id| self.resolve(id))
+            && let Some(attr) = self.resolve(parent)?.attr_of(name, &file)
+        {
+            let mut tables = self.session.tables();
+            let node = tables.nodes.get(file.id)?;
+            node.count_lookup();
+            node.tell(&attr);
+            return Ok(entry(file.id, attr, TRUST));
+        }
+        self.entry(parent, name, |_| Ok(()))
     }
 
     fn resolve(&self, node: u64) -> io::Result<Pinned<'_>> {
@@ -66,7 +93,8 @@ impl Requests {
         let directory = self.resolve(parent)?;
         make(&directory)?;
         let (inode, attr) = self.session.host.lookup(&directory, name)?;
-        let id = (self.session.tables().nodes).enter(parent, Some(name), inode, &attr)?;
+        let nodes = &mut self.session.tables().nodes;
+        let id = nodes.enter(self.number, parent, Some(name), inode, &attr)?;
         Ok(entry(id, attr, TRUST))
     }
 
@@ -102,7 +130,9 @@ impl Requests {
         })?;
         let ((inode, attr), file) = (self.session.host.hold(&file)?, Arc::new(file));
         let mut tables = self.session.tables();
-        let id = tables.nodes.enter(parent, name, inode, &attr)?;
+        let id = tables
+            .nodes
+            .enter(self.number, parent, name, inode, &attr)?;
         Ok((entry(id, attr, TRUST), tables.adopt(id, &file, flags)?))
     }
 
@@ -159,7 +189,7 @@ impl FileSystem for Requests {
             // A listing must not wait for a file system that it only names. This means no attributes.
             return Ok(entry(0, Attr::default(), Duration::ZERO));
         }
-        let found = self.entry(parent, name, |_| Ok(()));
+        let found = self.find(parent, name);
         if found.is_err() {
             self.session.tables().end_retry(ctx);
         }
@@ -374,11 +404,8 @@ impl FileSystem for Requests {
         source.write_to_file_at(&handle.file, size as usize, offset, flags)
     }
 
-    /// A network file system reports a failed write at any close.
     fn flush(&self, _: Context, _: u64, handle: u64, _: u64) -> io::Result<()> {
-        let copy = rustix::io::dup(&*self.session.handle(handle)?.file)?;
-        // SAFETY: nothing else has the copy.
-        os_result(unsafe { libc::close(copy.into_raw_fd()) }).map(drop)
+        self.session.handle(handle)?.file.flush()
     }
 
     fn fsync(&self, _: Context, _: u64, data_only: bool, handle: u64) -> io::Result<()> {

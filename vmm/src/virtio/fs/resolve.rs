@@ -13,7 +13,7 @@ use super::session::Session;
 /// A node that keeps its descriptor while this lasts. Drop it with the tables unlocked.
 pub struct Pinned<'a> {
     session: &'a Session,
-    id: u64,
+    pub id: u64,
     inode: Arc<Inode>,
 }
 

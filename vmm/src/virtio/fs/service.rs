@@ -1,4 +1,4 @@
-//! Answers one FUSE request, on whichever thread it is given to.
+//! Answers one request, on whichever thread it is given to.
 
 use std::io::{self, Read, Write};
 use std::path::Path;
@@ -22,32 +22,38 @@ use vm_memory::{
 
 use super::creator::Creator;
 use super::errno;
+use super::jobs::Job;
 use super::mounts::FileSystemId;
 use super::requests::Requests;
+use super::xlibos::{self, wire};
 use crate::memory::Memory;
 use crate::virtio::Fault;
 
-/// X-LibOS's own requests. Each carries one number, and is answered as an open is.
+/// What the first release's kernels add to FUSE. Each carries one number, and is answered as an
+/// open is.
 ///
-/// Opens a node for reading and watches it. The number is the address of the count of changes.
+/// Opens a node for reading. The reply never says that it is watched, so the guest keeps none.
 pub const OPEN_TO_KEEP: u32 = 0x5801;
 /// Gives another handle, for reading, on the file that a handle has open.
 pub const OPEN_AGAIN: u32 = 0x5802;
-/// In the flags of the reply to [`OPEN_TO_KEEP`].
-pub const WATCHED: u32 = 1 << 31;
 
 pub struct Service {
     pub requests: Requests,
+    pub xlibos: xlibos::Server,
     server: Server<Requests>,
     for_listings: Server<Requests>,
     /// The guest's memory, as the type that virtiofsd takes.
     view: GuestMemoryMmap<BitmapMmapRegion>,
     /// Keeps `view` mapped.
-    _memory: Memory,
+    memory: Memory,
 }
 
 impl Service {
-    pub fn new(requests: Requests, memory: &Memory) -> io::Result<Arc<Self>> {
+    pub fn new(
+        requests: Requests,
+        xlibos: xlibos::Server,
+        memory: &Memory,
+    ) -> io::Result<Arc<Self>> {
         let alias = |region: &GuestRegionMmap| {
             let builder =
                 MmapRegionBuilder::new_with_bitmap(region.size(), BitmapMmapRegion::default());
@@ -61,14 +67,30 @@ impl Service {
             server: Server::new(requests.clone()),
             for_listings: Server::new(requests.for_listings()),
             requests,
+            xlibos,
             view: GuestMemoryMmap::from_regions(regions).map_err(io::Error::other)?,
-            _memory: memory.clone(),
+            memory: memory.clone(),
         }))
     }
 
     /// Returns the length of the reply. The descriptors are read afresh here, so
     /// nothing that was learnt of them before may be relied on.
-    pub fn answer(&self, chain: DescriptorChain<Memory>) -> Result<usize, Fault> {
+    pub fn answer(&self, job: &Job) -> Result<usize, Fault> {
+        match job {
+            Job::Request(request) if wire::op::ALL.contains(&request.opcode) => {
+                let head = request.chain.head_index();
+                self.xlibos
+                    .answer(request.table.chain(&self.memory, head, None)?)
+            }
+            Job::Request(request) => self.answer_fuse(request.chain.clone()),
+            Job::CatchUp => {
+                self.xlibos.resubscribe();
+                self.xlibos.apply_queue().map(|()| 0)
+            }
+        }
+    }
+
+    fn answer_fuse(&self, chain: DescriptorChain<Memory>) -> Result<usize, Fault> {
         let request = Reader::new(&self.view, chain.clone()).map_err(|_| Fault::Address)?;
         let mut reply = Writer::new(&self.view, chain).map_err(|_| Fault::Address)?;
         // virtiofsd panics on some requests that leave no room for a reply.
@@ -104,18 +126,30 @@ impl Service {
     }
 
     /// The file system that a request would wait for, if any.
-    pub fn file_system_of(&self, chain: &DescriptorChain<Memory>) -> Option<FileSystemId> {
-        let mut request = Reader::new(&self.view, chain.clone()).ok()?;
+    pub fn file_system_of(&self, job: &Job) -> Option<FileSystemId> {
+        let Job::Request(posted) = job else {
+            return None;
+        };
+        let mut request = Reader::new(&self.view, posted.chain.clone()).ok()?;
+        // X-LibOS's requests have their opcode and node in the same places.
         let header: InHeader = request.read_obj().ok()?;
         let mut name = Vec::new();
-        match Opcode::try_from(header.opcode) {
+        let name_offset = match Opcode::try_from(header.opcode) {
             Ok(Opcode::Forget | Opcode::BatchForget | Opcode::Interrupt) => return None,
-            Ok(Opcode::Lookup) => {
-                let mut bounded = request.take(libc::NAME_MAX as u64 + 1);
-                bounded.read_to_end(&mut name).ok()?;
-                name.pop();
+            Ok(Opcode::Lookup) => Some(0),
+            _ if header.opcode == wire::op::NOTHING => return None,
+            _ if header.opcode == wire::op::LOOKUP => {
+                Some(wire::REQUEST_LEN - size_of::<InHeader>())
             }
-            _ => {}
+            _ => None,
+        };
+        if let Some(offset) = name_offset {
+            let mut bounded = request
+                .split_at(offset)
+                .ok()?
+                .take(libc::NAME_MAX as u64 + 1);
+            bounded.read_to_end(&mut name).ok()?;
+            name.truncate(name.iter().position(|&byte| byte == 0).unwrap_or(0));
         }
         let directory = self
             .requests
@@ -177,12 +211,7 @@ impl Service {
             reply.fh = session.open(node, READ)?;
         } else {
             let (handle, options) = session.open_fresh(header.into(), header.nodeid, READ)?;
-            let watched = if session.watch(handle, number) {
-                WATCHED
-            } else {
-                0
-            };
-            (reply.fh, reply.open_flags) = (handle, options.bits() | watched);
+            (reply.fh, reply.open_flags) = (handle, options.bits());
         }
         Ok(reply.as_slice().into())
     }

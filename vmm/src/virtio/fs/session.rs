@@ -11,11 +11,11 @@ use serde::{Deserialize, Serialize};
 use virtiofsd::filesystem::{Context, FsOptions, OpenOptions};
 use virtiofsd::fuse::FileLock;
 
+use super::coherence::Watches;
 use super::host::{Descriptor, Host, Inode};
 use super::locks::{Locks, Quotas, Request};
 use super::nodes::{Node, Nodes, stale};
-use super::watches::Watches;
-use super::{Changes, Limits, errno};
+use super::{Limits, errno};
 use crate::state::{State, StateError};
 use crate::sync::lock;
 
@@ -26,7 +26,7 @@ const MAX_RETRYING: usize = 1024;
 pub struct Session {
     pub host: Arc<Host>,
     tables: Mutex<Tables>,
-    watches: Watches,
+    watches: Arc<Watches>,
     lock_quotas: Quotas,
     max_handles: usize,
 }
@@ -105,12 +105,10 @@ impl Tables {
 }
 
 impl Session {
-    pub fn new(host: Arc<Host>, changes: Arc<Changes>, limits: Limits) -> Self {
-        // Each takes up to four descriptors.
-        let max_watches = limits.idle_descriptors.div_ceil(4);
+    pub fn new(host: Arc<Host>, watches: Arc<Watches>, limits: Limits) -> Self {
         Self {
             tables: Mutex::new(Tables {
-                nodes: Nodes::new(limits.nodes, limits.idle_descriptors),
+                nodes: Nodes::new(limits.nodes, limits.idle_descriptors, watches.clone()),
                 locks: BTreeMap::new(),
                 owed: Vec::new(),
                 handles: BTreeMap::new(),
@@ -118,7 +116,7 @@ impl Session {
                 capable: None,
                 retrying: VecDeque::new(),
             }),
-            watches: Watches::new(host.clone(), changes, max_watches),
+            watches,
             lock_quotas: Quotas::default(),
             host,
             max_handles: limits.handles,
@@ -146,7 +144,7 @@ impl Session {
     }
 
     pub fn end(&self) {
-        self.watches.clear();
+        self.watches.restart(self.watches.clock());
         let mut tables = self.tables();
         tables.locks.clear();
         tables.owed.clear();
@@ -210,27 +208,6 @@ impl Session {
         Ok((self.open(node, flags)?, options))
     }
 
-    /// Says whether the word at `address` will count the next change to a file, which is just as
-    /// it was when `handle` was opened.
-    pub fn watch(&self, handle: u64, address: u64) -> bool {
-        let watched = self.watches.changes.count_at(address) && self.try_watch(handle).is_some();
-        if !watched {
-            self.watches.remove(handle);
-        }
-        watched
-    }
-
-    fn try_watch(&self, handle: u64) -> Option<()> {
-        let file = self.handle(handle).ok()?;
-        let dir = self.tables().nodes.get(file.node).ok()?.parent()?;
-        let directory = self.resolve(dir).ok()?;
-        self.watches.add(handle, &file.file, dir, &directory)?;
-        // It may have changed before the watch began.
-        let attr = self.verify(&self.resolve(file.node).ok()?).ok()??;
-        let is_cached = (self.tables().nodes.get(file.node).ok()?.freshness).is_cached(&attr);
-        is_cached.then_some(())
-    }
-
     pub fn release(&self, handle: u64) -> io::Result<()> {
         let mut tables = self.tables();
         let file = tables.handles.remove(&handle);
@@ -240,7 +217,6 @@ impl Session {
         if has_locks {
             self.with_locks(file.node, |locks| locks.release(handle));
         }
-        self.watches.remove(handle);
         drop(file.file);
         self.tables().nodes.unpin(file.node);
         Ok(())
@@ -323,14 +299,33 @@ impl Session {
         }
     }
 
-    pub fn save(&self) -> Result<FsState, StateError> {
-        let (held, tables) = (self.held_locks(), self.tables());
-        let handles = || tables.handles.iter();
-        if handles().any(|(_, handle)| tables.nodes.path(handle.node).is_none()) {
+    /// Whether these open files could be opened again.
+    pub fn check_names(&self, mut nodes: impl Iterator<Item = u64>) -> Result<(), StateError> {
+        let tables = self.tables();
+        if nodes.any(|node| tables.nodes.path(node).is_none()) {
             let reason = "the guest has a deleted file open, which could not be opened again; \
                           put such files in a tmpfs";
             return Err(StateError::Unavailable(reason.into()));
         }
+        Ok(())
+    }
+
+    pub fn cannot_reopen(&self, node: u64, error: &io::Error) -> StateError {
+        let path = self.tables().nodes.path(node).unwrap_or_default();
+        let cause = match error.raw_os_error() {
+            Some(libc::ESTALE) => "it is gone".to_owned(),
+            _ => error.to_string(),
+        };
+        StateError::Unavailable(format!(
+            "cannot open the guest's file {path:?} again: {cause}"
+        ))
+    }
+
+    pub fn save(&self) -> Result<FsState, StateError> {
+        let open = Vec::from_iter(self.tables().handles.values().map(|handle| handle.node));
+        self.check_names(open.into_iter())?;
+        let (held, tables) = (self.held_locks(), self.tables());
+        let handles = || tables.handles.iter();
         Ok(FsState {
             capable: tables.capable.map(|capable| capable.bits()),
             nodes: tables.nodes.save(),
@@ -356,16 +351,7 @@ impl Session {
             }
             let opened = self
                 .open(node, flags & OPEN_FLAGS & !libc::O_TRUNC as u32)
-                .map_err(|error| {
-                    let path = self.tables().nodes.path(node).unwrap_or_default();
-                    let cause = match error.raw_os_error() {
-                        Some(libc::ESTALE) => "it is gone".to_owned(),
-                        _ => error.to_string(),
-                    };
-                    StateError::Unavailable(format!(
-                        "cannot open the guest's file {path:?} again: {cause}"
-                    ))
-                })?;
+                .map_err(|error| self.cannot_reopen(node, &error))?;
             let handles = &mut self.tables().handles;
             let handle = handles.remove(&opened).ok_or_else(damaged)?;
             handles.insert(id, handle);

@@ -209,7 +209,7 @@ impl Device for Net {
     }
 
     fn process(&mut self, queues: &mut Queues) -> Result<(), Fault> {
-        while let Some(chain) = &mut queues.pop(TX)? {
+        while let Some(chain) = &mut queues.pop_output(TX)? {
             if let Some(link) = self
                 .link
                 .as_mut()

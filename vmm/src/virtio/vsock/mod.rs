@@ -238,7 +238,7 @@ impl Device for Vsock {
     }
 
     fn process(&mut self, queues: &mut Queues) -> Result<(), Fault> {
-        while let Some(mut chain) = queues.pop(TX)? {
+        while let Some(mut chain) = queues.pop_output(TX)? {
             self.receive(&mut chain.readable)?;
             queues.push(TX, chain.head, 0)?;
         }

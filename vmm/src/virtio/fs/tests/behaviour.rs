@@ -170,6 +170,8 @@ fn a_reply_that_was_under_way_when_tracking_began_is_noted() {
     fs::write(client.share.join("file"), "").unwrap();
     let node = client.lookup(ROOT, "file").unwrap();
     let leased = File::open(client.share.join("file")).unwrap();
+    // SAFETY: sets no handler. The signal tells a lease's holder of an open.
+    unsafe { libc::signal(libc::SIGIO, libc::SIG_IGN) };
     // SAFETY: the lease commands take a number.
     let lease = |command, kind: i32| unsafe { libc::fcntl(leased.as_raw_fd(), command, kind) };
     assert_eq!(lease(libc::F_SETLEASE, libc::F_WRLCK), 0);
@@ -225,4 +227,19 @@ fn a_temporary_file_has_no_name_until_it_is_linked() {
     assert_eq!(kept.metadata().unwrap().mode(), 0o100_640);
     assert_eq!(client.lookup(ROOT, "kept"), Ok(node));
     client.driver.transport.save().unwrap();
+}
+
+#[test]
+fn a_second_handle_outlives_the_first_and_the_file_s_name() {
+    let dir = scratch();
+    let mut client = Client::new(&dir);
+    let (_, first) = client.create(ROOT, "file", 0o644).unwrap();
+    client.write(first, 0, 0, b"data").unwrap();
+    fs::remove_file(client.share.join("file")).unwrap();
+    let again = |client: &mut Client| client.call_by_number(OPEN_AGAIN, 0, &[&first.to_le_bytes()]);
+    let second = parse::<OpenOut>(&again(&mut client).unwrap()).fh;
+    client.release(first);
+    assert_eq!(client.read(second, 0).unwrap(), b"data");
+    assert_eq!(client.write(second, 0, 0, b"more"), Err(libc::EBADF));
+    assert_eq!(again(&mut client), Err(libc::EBADF));
 }

@@ -5,7 +5,7 @@ use runxc_fuzz::{self as fuzz, Input, number, pick};
 
 use super::*;
 
-const NAMES: [&str; 10] = [
+pub const NAMES: [&str; 10] = [
     "a",
     "a",
     "b",
@@ -168,10 +168,7 @@ fn request(rng: &mut Input, nodes: &[u64], handles: &[u64]) -> Vec<u8> {
     };
     let mut request = match (opcode, rng.u8(..4)) {
         (Open, 0) => Client::request(OPEN_AGAIN, node, &[&words(&[fh])]),
-        (Open, 1) => {
-            let address = if rng.bool() { COUNTER } else { offset };
-            Client::request(OPEN_TO_KEEP, node, &[&words(&[address])])
-        }
+        (Open, 1) => Client::request(OPEN_TO_KEEP, node, &[&words(&[offset])]),
         _ => Client::request(opcode as u32, node, &[&body]),
     };
     // These two would take as much of the test machine's storage as they were told to.
@@ -181,6 +178,7 @@ fn request(rng: &mut Input, nodes: &[u64], handles: &[u64]) -> Vec<u8> {
         if [Fallocate, CopyFileRange, Syncfs]
             .iter()
             .any(|&opcode| parse::<u32>(&request[4..]) == opcode as u32)
+            || crate::virtio::fs::xlibos::wire::op::ALL.contains(&parse(&request[4..]))
         {
             request[4..8].fill(0xff);
         }
@@ -199,23 +197,8 @@ fn assert_no_devices(dir: &Path) {
 }
 
 fn storm(rng: &mut Input, dir: &Path, proc_self_fd: File) {
-    let outside = || {
-        ["", "outside", "outside/secret"].map(|name| {
-            let file = dir.join(name).symlink_metadata().unwrap();
-            (
-                file.ino(),
-                file.len(),
-                file.nlink(),
-                file.mode(),
-                file.ctime(),
-                file.ctime_nsec(),
-            )
-        })
-    };
-    let before = outside();
     let mut client = Client::unmounted(dir, proc_self_fd);
     client.mount();
-    client.listen();
     let (mut nodes, mut handles) = (vec![ROOT], vec![0]);
     for _ in 0..400 {
         let request = request(
@@ -252,6 +235,10 @@ fn storm(rng: &mut Input, dir: &Path, proc_self_fd: File) {
             _ => {}
         }
     }
+    restore_damaged(rng, &client);
+}
+
+pub fn restore_damaged(rng: &mut Input, client: &Client) {
     match client.driver.transport.save() {
         Ok(mut saved) => {
             fuzz::mutate(rng, &mut saved.payload);
@@ -259,28 +246,44 @@ fn storm(rng: &mut Input, dir: &Path, proc_self_fd: File) {
         }
         Err(error) => assert!(error.to_string().contains("a deleted file"), "{error}"),
     }
-    assert_eq!(outside(), before);
-    assert_no_devices(dir);
 }
 
 /// Nothing outside the share changes, and no device node appears.
+pub fn assert_confined(rng: &mut Input, storm: fn(&mut Input, &Path, File)) {
+    let (dir, proc_self_fd) = (scratch(), File::open("/proc/self/fd").unwrap());
+    let outside = || {
+        ["", "outside", "outside/secret"].map(|name| {
+            let file = dir.path().join(name).symlink_metadata().unwrap();
+            (
+                file.ino(),
+                file.len(),
+                file.nlink(),
+                file.mode(),
+                file.ctime(),
+                file.ctime_nsec(),
+            )
+        })
+    };
+    let before = outside();
+    let confined = || {
+        // As root, keep a fault in the server away from the test machine's files.
+        // SAFETY: gives this thread a root directory of its own.
+        assert_eq!(unsafe { libc::unshare(libc::CLONE_FS) }, 0);
+        let root = chroot(dir.path()).and_then(|()| std::env::set_current_dir("/"));
+        storm(
+            rng,
+            root.map_or(dir.path(), |()| Path::new("/")),
+            proc_self_fd,
+        );
+    };
+    thread::scope(|scope| scope.spawn(confined).join()).unwrap();
+    assert_eq!(outside(), before);
+    assert_no_devices(dir.path());
+}
+
 #[test]
 fn fuzz_fuse_requests() {
-    fuzz::run(40, |rng| {
-        let (dir, proc_self_fd) = (scratch(), File::open("/proc/self/fd").unwrap());
-        let confined = || {
-            // As root, keep a fault in the server away from the test machine's files.
-            // SAFETY: gives this thread a root directory of its own.
-            assert_eq!(unsafe { libc::unshare(libc::CLONE_FS) }, 0);
-            let root = chroot(dir.path()).and_then(|()| std::env::set_current_dir("/"));
-            storm(
-                rng,
-                root.map_or(dir.path(), |()| Path::new("/")),
-                proc_self_fd,
-            );
-        };
-        thread::scope(|scope| scope.spawn(confined).join()).unwrap();
-    });
+    fuzz::run(40, |rng| assert_confined(rng, storm));
 }
 
 /// An honest guest, with almost no descriptors: a node that still has its name

@@ -4,24 +4,23 @@ mod behaviour;
 mod confinement;
 mod fuzz;
 mod locks;
-mod watches;
+mod xlibos;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::thread;
 
+use rustix::fs::inotify;
 use tempfile::TempDir;
 use virtiofsd::fuse::*;
 
-use super::service::{OPEN_AGAIN, OPEN_TO_KEEP, WATCHED};
+use super::service::{OPEN_AGAIN, OPEN_TO_KEEP};
 use super::*;
 use crate::seccomp::Kind;
 use crate::virtio::driver::Driver;
 
 const ROOT: u64 = 1;
 const REQUESTS: usize = 1;
-/// Where the guest has changes counted. No ring or buffer is there.
-const COUNTER: u64 = 0x800;
 const LIMITS: Limits = Limits {
     nodes: 1000,
     handles: 16,
@@ -64,13 +63,16 @@ impl Client {
             proc_self_fd,
         };
         let driver = Driver::new(Kind::Files, |watcher, memory| {
-            let fs = Fs::with_limits(config, None, limits, memory, &watcher)?;
+            let inotify = inotify::init(inotify::CreateFlags::NONBLOCK).unwrap();
+            let fs = Fs::with_limits(config, None, Some(inotify), limits, memory, &watcher)?;
             // The driver's thread does the work of whichever leads.
             for jobs in std::iter::repeat_n(fs.jobs.clone(), 2) {
                 thread::spawn(move || while jobs.wait_to_lead() {});
             }
             Ok(fs)
         });
+        let coherence = driver.transport.with(|fs: &mut Fs| fs.coherence.clone());
+        driver.transport.follow(&coherence);
         Self { driver, share }
     }
 
@@ -224,13 +226,6 @@ impl Client {
             rename.as_slice(),
             &format!("{}\0{new}", from.1),
         )
-    }
-
-    /// Makes this thread the one that carries packets.
-    fn listen(&self) {
-        self.driver
-            .transport
-            .with(|fs: &mut Fs| fs.changes.listen());
     }
 
     fn nodes(&self) -> usize {

@@ -1,0 +1,63 @@
+//! The page of its memory that X-LibOS shares with the file server: how far the queue of writes
+//! has got, and when each file last changed. Nothing that is read from it is trusted.
+
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use vm_memory::VolatileMemory;
+
+use crate::memory::{self, Memory, PAGE};
+
+pub const HEAD: u64 = 0;
+pub const IS_AWAKE: u64 = 8;
+pub const TAIL: u64 = 64;
+pub const CLOCK: u64 = 128;
+const CHANGED: u64 = 256;
+pub const SLOTS: u64 = 480;
+
+const NOWHERE: u64 = u64::MAX;
+
+pub struct Page {
+    pub memory: Memory,
+    address: AtomicU64,
+}
+
+/// Nodes share these.
+pub fn slot(node: u64) -> u64 {
+    CHANGED + 8 * (node % SLOTS)
+}
+
+impl Page {
+    pub fn new(memory: &Memory) -> Self {
+        Self {
+            memory: memory.clone(),
+            address: AtomicU64::new(NOWHERE),
+        }
+    }
+
+    pub fn fits(&self, address: u64) -> bool {
+        address.is_multiple_of(PAGE)
+            && memory::slice(&self.memory, address, PAGE as usize).is_some()
+    }
+
+    pub fn move_to(&self, address: Option<u64>) {
+        self.address.store(address.unwrap_or(NOWHERE), SeqCst);
+    }
+
+    /// None unless the guest speaks X-LibOS's protocol.
+    pub fn address(&self) -> Option<u64> {
+        Some(self.address.load(SeqCst)).filter(|&address| address != NOWHERE)
+    }
+
+    pub fn get(&self, offset: u64) -> Option<u64> {
+        self.with_word(offset, |word| word.load(SeqCst))
+    }
+
+    pub fn set(&self, offset: u64, value: u64) {
+        self.with_word(offset, |word| word.store(value, SeqCst));
+    }
+
+    fn with_word<T>(&self, offset: u64, action: impl FnOnce(&AtomicU64) -> T) -> Option<T> {
+        let slice = memory::slice(&self.memory, self.address()? + offset, 8)?;
+        slice.get_atomic_ref(0).ok().map(action)
+    }
+}

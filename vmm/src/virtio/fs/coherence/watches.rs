@@ -1,0 +1,422 @@
+//! Hears of the changes that others make to the files which the guest knows, and counts each in the
+//! guest's memory.
+//!
+//! Each file has an inotify watch of its own, since a change through another hard link or mount is
+//! not reported to its directory. inotify does not say who made a change. So the server announces
+//! its own in a [`Window`], and the events that match are dropped.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ffi::CStr;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::mem::{self, MaybeUninit};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustix::fs::inotify::{self, ReadFlags as Kind, WatchFlags};
+use rustix::io::Errno;
+use smallvec::SmallVec;
+use vmm_sys_util::eventfd::EventFd;
+
+use super::page::{self, CLOCK, Page, SLOTS};
+use super::subscriptions::Subscriptions;
+use crate::sync::{lock, ring};
+
+/// Another writer's event can merge with one of ours. So for this long after one, ours count too.
+const CONTENTION: Duration = Duration::from_secs(1);
+/// More in a row count as an overflow, so that a flood cannot hold a thread.
+const MAX_EVENTS: usize = 1 << 15;
+
+const NAMES: Kind = (Kind::CREATE.union(Kind::DELETE))
+    .union(Kind::MOVED_FROM)
+    .union(Kind::MOVED_TO);
+/// A close is all that tells of stores through a mapping.
+const CONTENTS: Kind = Kind::MODIFY.union(Kind::CLOSE_WRITE);
+const ITSELF: Kind = (Kind::ATTRIB.union(Kind::MOVE_SELF)).union(Kind::DELETE_SELF);
+
+pub struct Watches {
+    page: Arc<Page>,
+    pub inotify: Option<OwnedFd>,
+    table: Mutex<Table>,
+    windows: AtomicU64,
+    /// Rung when events wait for the guest.
+    bell: Arc<EventFd>,
+}
+
+#[derive(Default)]
+struct Table {
+    clock: u64,
+    max_watches: usize,
+    /// One inode is several nodes if it is in several mounts.
+    nodes: BTreeMap<i32, SmallVec<[u64; 1]>>,
+    watches: BTreeMap<u64, Watch>,
+    /// Linux numbers watches in rising order, so those from here on are the oldest.
+    next_to_drop: i32,
+    /// The hash of each change of a name that is expected, and its window.
+    own_names: VecDeque<(u64, u64)>,
+    subscriptions: Subscriptions,
+}
+
+struct Watch {
+    descriptor: i32,
+    own_changes: Kind,
+    status: Status,
+    contended_at: Option<Instant>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Status {
+    /// Nobody else has written to it since the clock had this value.
+    pub quiet_since: u64,
+    /// The last to write to it was the guest.
+    pub is_the_guests: bool,
+    /// Another has just changed it, or the guest has it in two places.
+    pub is_contended: bool,
+}
+
+impl Watch {
+    fn is_contended(&mut self) -> bool {
+        self.contended_at.take_if(|at| at.elapsed() > CONTENTION);
+        self.contended_at.is_some()
+    }
+}
+
+fn name_change(directory: u64, kind: Kind, name: &CStr) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (directory, kind.bits(), name).hash(&mut hasher);
+    hasher.finish()
+}
+
+impl Watches {
+    pub fn new(
+        page: Arc<Page>,
+        inotify: Option<OwnedFd>,
+        max_watches: usize,
+        bell: Arc<EventFd>,
+    ) -> Self {
+        let table = Table {
+            max_watches,
+            ..Table::default()
+        };
+        Self {
+            page,
+            inotify,
+            table: table.into(),
+            windows: AtomicU64::new(0),
+            bell,
+        }
+    }
+
+    pub fn clock(&self) -> u64 {
+        lock(&self.table).clock
+    }
+
+    /// Ends every watch, and goes on from `clock`.
+    pub fn restart(&self, clock: u64) {
+        let mut table = lock(&self.table);
+        let descriptors = mem::take(&mut table.nodes).into_keys();
+        descriptors.for_each(|descriptor| self.unwatch(descriptor));
+        *table = Table {
+            clock,
+            max_watches: table.max_watches,
+            ..Table::default()
+        };
+        self.count(&mut table.clock, 0..SLOTS);
+    }
+
+    /// Has the guest ask about everything again.
+    pub fn count_all(&self) {
+        self.count(&mut lock(&self.table).clock, 0..SLOTS);
+    }
+
+    fn count(&self, clock: &mut u64, nodes: impl IntoIterator<Item = u64>) {
+        *clock += 1;
+        for node in nodes {
+            self.page.set(page::slot(node), *clock);
+        }
+        self.page.set(CLOCK, *clock);
+    }
+
+    /// The node is not as the guest believes.
+    pub fn spoil(&self, node: u64) {
+        let table = &mut *lock(&self.table);
+        self.count(&mut table.clock, [node]);
+        if let Some(watch) = table.watches.get_mut(&node) {
+            (watch.status.quiet_since, watch.contended_at) = (table.clock, Some(Instant::now()));
+        }
+    }
+
+    pub fn status(&self, node: u64) -> Option<Status> {
+        let table = &mut *lock(&self.table);
+        let watch = table.watches.get_mut(&node)?;
+        let is_contended = watch.is_contended() || table.nodes[&watch.descriptor].len() > 1;
+        Some(Status {
+            is_contended,
+            ..watch.status
+        })
+    }
+
+    fn watch(&self, path: &CStr, kinds: Kind) -> Result<i32, Errno> {
+        let flags = WatchFlags::from_bits_retain(kinds.bits()) | WatchFlags::MASK_ADD;
+        let inotify = self.inotify.as_ref().ok_or(Errno::NOSYS)?;
+        inotify::add_watch(inotify, path, flags | WatchFlags::EXCL_UNLINK)
+    }
+
+    fn unwatch(&self, descriptor: i32) {
+        if let Some(inotify) = &self.inotify {
+            // It fails if the file has gone, and the watch with it.
+            let _ = inotify::remove_watch(inotify, descriptor);
+        }
+    }
+
+    /// A change before this may have been missed, unless the guest has just made the file.
+    pub fn add(&self, node: u64, path: &CStr, is_directory: bool, is_new: bool) -> Option<()> {
+        let added = self.watch(path, ITSELF | if is_directory { NAMES } else { CONTENTS });
+        let table = &mut *lock(&self.table);
+        if added == Err(Errno::NOSPC) {
+            // The user's limit. Making room lets the next one in.
+            self.drop_oldest(table, None);
+        }
+        let descriptor = added.ok()?;
+        if table.watches.contains_key(&node) {
+            return Some(());
+        }
+        let nodes = table.nodes.entry(descriptor).or_default();
+        if !nodes.is_empty() {
+            self.count(&mut table.clock, nodes.iter().copied());
+        }
+        nodes.push(node);
+        let status = Status {
+            quiet_since: if is_new { 0 } else { table.clock },
+            is_the_guests: is_new,
+            is_contended: false,
+        };
+        let watch = Watch {
+            descriptor,
+            own_changes: Kind::empty(),
+            status,
+            contended_at: None,
+        };
+        table.watches.insert(node, watch);
+        if table.watches.len() > table.max_watches {
+            self.drop_oldest(table, Some(descriptor));
+        }
+        Some(())
+    }
+
+    fn drop_oldest(&self, table: &mut Table, newest: Option<i32>) {
+        let is_subscribed = |node| table.subscriptions.nodes.contains(node);
+        let (older, newer) = (table.next_to_drop.., ..table.next_to_drop);
+        let mut all = table.nodes.range(older).chain(table.nodes.range(newer));
+        let found = all.find(|(_, nodes)| !nodes.iter().any(is_subscribed));
+        if let Some(descriptor) = found.map(|found| *found.0).or(newest) {
+            table.next_to_drop = descriptor;
+            self.unwatch(descriptor);
+            self.lose(table, descriptor);
+        }
+    }
+
+    fn lose(&self, table: &mut Table, descriptor: i32) {
+        for node in table.nodes.remove(&descriptor).unwrap_or_default() {
+            let watch = table.watches.remove(&node);
+            if !watch.is_some_and(|watch| watch.own_changes.contains(Kind::DELETE_SELF)) {
+                self.count(&mut table.clock, [node]);
+            }
+        }
+    }
+
+    /// The guest has forgotten the node.
+    pub fn remove(&self, node: u64) {
+        let table = &mut *lock(&self.table);
+        table.subscriptions.remove(node);
+        if let Some(Watch { descriptor, .. }) = table.watches.remove(&node)
+            && let Some(nodes) = table.nodes.get_mut(&descriptor)
+        {
+            nodes.retain(|other| *other != node);
+            if nodes.is_empty() {
+                table.nodes.remove(&descriptor);
+                self.unwatch(descriptor);
+            }
+        }
+    }
+
+    /// Passes the events of a watched node on to the guest. Half of the watches may be so.
+    pub fn subscribe(&self, node: u64, path: &CStr) -> Result<(), Errno> {
+        self.watch(path, CONTENTS)?;
+        let table = &mut *lock(&self.table);
+        let nodes = &mut table.subscriptions.nodes;
+        if !nodes.contains(&node) && nodes.len() >= table.max_watches / 2 {
+            return Err(Errno::NOSPC);
+        }
+        nodes.insert(node);
+        Ok(())
+    }
+
+    pub fn subscribed(&self) -> Vec<u64> {
+        Vec::from_iter(lock(&self.table).subscriptions.nodes.iter().copied())
+    }
+
+    pub fn has_events(&self) -> bool {
+        lock(&self.table).subscriptions.has_events()
+    }
+
+    pub fn take_events(&self, room: usize) -> Vec<u8> {
+        lock(&self.table).subscriptions.take(room)
+    }
+
+    /// Counts every change that the host has finished. Any thread may call this: it never waits for
+    /// a file system.
+    pub fn catch_up(&self) {
+        self.read_events(&mut lock(&self.table));
+    }
+
+    fn read_events(&self, table: &mut Table) {
+        let Some(inotify) = self.inotify.as_ref().filter(|_| !table.nodes.is_empty()) else {
+            return;
+        };
+        let had_events = table.subscriptions.has_events();
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut reader = inotify::Reader::new(inotify, &mut buffer);
+        let (mut count, mut offered) = (0, Kind::empty());
+        while let Ok(event) = reader.next() {
+            count += 1;
+            if event.events().contains(Kind::QUEUE_OVERFLOW) || count > MAX_EVENTS {
+                self.count(&mut table.clock, 0..SLOTS);
+                for watch in table.watches.values_mut() {
+                    watch.status.quiet_since = table.clock;
+                }
+                table.subscriptions.overflow();
+                if count > MAX_EVENTS {
+                    break;
+                }
+            } else if event.events().contains(Kind::IGNORED) {
+                self.lose(table, event.wd());
+            } else {
+                for node in table.nodes.get(&event.wd()).cloned().unwrap_or_default() {
+                    offered = self.hear(table, node, &event, offered);
+                }
+            }
+        }
+        if !had_events && table.subscriptions.has_events() {
+            ring(&self.bell);
+        }
+    }
+
+    /// A file's event comes right after its directory's for the same change. `offered` is the kind
+    /// of such a directory's event, if the last was one and went to the guest. Returns the next.
+    fn hear(&self, table: &mut Table, node: u64, event: &inotify::Event, offered: Kind) -> Kind {
+        let (kind, name) = (event.events() - Kind::ISDIR, event.file_name());
+        let offer = |to: &mut Subscriptions| to.offer(node, event.events(), event.cookie(), name);
+        let Some(watch) = table.watches.get_mut(&node) else {
+            return Kind::empty();
+        };
+        let is_own = match name {
+            Some(_) if !NAMES.contains(kind) => {
+                let is_offered = offer(&mut table.subscriptions);
+                return if is_offered { kind } else { Kind::empty() };
+            }
+            Some(name) => take_expected(&mut table.own_names, name_change(node, kind, name)),
+            None => watch.own_changes.contains(kind),
+        };
+        if is_own && kind == offered {
+            table.subscriptions.withdraw_last();
+        }
+        if !is_own {
+            watch.contended_at = Some(Instant::now());
+            offer(&mut table.subscriptions);
+        }
+        if !is_own || (kind == Kind::MODIFY && watch.is_contended()) {
+            self.count(&mut table.clock, [node]);
+            if CONTENTS.contains(kind) {
+                watch.status.quiet_since = table.clock;
+            }
+        }
+        if CONTENTS.contains(kind) {
+            watch.status.is_the_guests = is_own;
+        }
+        Kind::empty()
+    }
+
+    pub fn window(&self) -> Window<'_> {
+        Window {
+            watches: self,
+            number: None,
+            nodes: SmallVec::new(),
+        }
+    }
+}
+
+fn take_expected(own_names: &mut VecDeque<(u64, u64)>, change: u64) -> bool {
+    let place = own_names.iter().position(|&(own, _)| own == change);
+    place.and_then(|place| own_names.remove(place)).is_some()
+}
+
+/// The time in which the server makes some changes for the guest.
+pub struct Window<'a> {
+    watches: &'a Watches,
+    /// Once it has opened.
+    number: Option<u64>,
+    nodes: SmallVec<[u64; 4]>,
+}
+
+impl Window<'_> {
+    /// The events so far are those of others.
+    fn open(&mut self, table: &mut Table) -> u64 {
+        *self.number.get_or_insert_with(|| {
+            self.watches.read_events(table);
+            self.watches.windows.fetch_add(1, Relaxed)
+        })
+    }
+
+    pub fn expect(&mut self, node: u64, kinds: Kind) {
+        let table = &mut *lock(&self.watches.table);
+        self.open(table);
+        if let Some(watch) = table.watches.get_mut(&node) {
+            if watch.own_changes.is_empty() {
+                self.nodes.push(node);
+            }
+            watch.own_changes |= kinds;
+        }
+    }
+
+    /// Makes a change that raises one event for each of `changes`: a directory, a kind and a name.
+    pub fn change_names<T, E>(
+        &mut self,
+        changes: &[(u64, Kind, &CStr)],
+        change: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        let hashed =
+            || (changes.iter()).map(|&(dir, kind, name)| (dir, name_change(dir, kind, name)));
+        let mut table = lock(&self.watches.table);
+        let number = self.open(&mut table);
+        let is_watched = |(dir, _): &(u64, u64)| table.watches.contains_key(dir);
+        let expected: SmallVec<[_; 4]> = hashed().filter(is_watched).collect();
+        (table.own_names).extend(expected.iter().map(|&(_, hash)| (hash, number)));
+        drop(table);
+        change().inspect_err(|_| {
+            for (dir, hash) in expected {
+                // If it has come all the same, it was somebody else's.
+                if !take_expected(&mut lock(&self.watches.table).own_names, hash) {
+                    self.watches.spoil(dir);
+                }
+            }
+        })
+    }
+}
+
+impl Drop for Window<'_> {
+    fn drop(&mut self) {
+        let Some(number) = self.number else {
+            return;
+        };
+        let table = &mut *lock(&self.watches.table);
+        self.watches.read_events(table);
+        table.own_names.retain(|&(_, window)| window != number);
+        for node in &self.nodes {
+            if let Some(watch) = table.watches.get_mut(node) {
+                watch.own_changes = Kind::empty();
+            }
+        }
+    }
+}

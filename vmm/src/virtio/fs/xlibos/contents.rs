@@ -1,0 +1,119 @@
+//! Requests on what a file holds.
+
+use std::io;
+
+use rustix::fs::inotify::ReadFlags as Kind;
+use rustix::fs::{self, FallocateFlags, SeekFrom};
+
+use super::Call;
+use super::wire::ask::{APPEND, DATA_ONLY, FOR_READING, FOR_WRITING};
+use super::wire::{Request, op};
+use crate::virtio::fs::requests::MAX_COPY;
+use crate::virtio::fs::{errno, locks};
+
+impl Call<'_, '_> {
+    fn offset(&self) -> io::Result<i64> {
+        (self.request.offset.try_into()).map_err(|_| errno(libc::EINVAL))
+    }
+
+    pub(super) fn read(&mut self) -> io::Result<()> {
+        let (file, offset) = (
+            self.server.file(self.request.node, FOR_READING)?,
+            self.offset()?,
+        );
+        // Read-ahead asks for whole pages, even at the very end of the range.
+        let limit = (i64::MAX - offset) as usize;
+        self.reply.value = self.output.read_at(&*file, offset, limit)? as u64;
+        Ok(())
+    }
+
+    pub(super) fn write(&mut self) -> io::Result<()> {
+        let (node, offset) = (self.request.node, self.offset()?);
+        self.window.expect(node, Kind::MODIFY);
+        let (file, appends) = (
+            self.server.file(node, FOR_WRITING)?,
+            self.request.has(APPEND),
+        );
+        let mut end = offset as u64;
+        loop {
+            let at = (!appends).then_some(end as i64);
+            let count = self.input.write_at(&*file, at)? as u64;
+            (self.reply.value, end) = (self.reply.value + count, end + count);
+            // The guest cannot ask for the rest of a queued write, nor hear why it was short.
+            match (self.is_queued && self.input.len() > 0, count) {
+                (false, _) => break,
+                (true, 0) => return Err(errno(libc::EIO)),
+                (true, _) => {}
+            }
+        }
+        self.reply.extra = if appends { fs::tell(&*file)? } else { end };
+        if self.reply.extra != end {
+            self.server.coherence.watches.spoil(node);
+        }
+        Ok(())
+    }
+
+    pub(super) fn flush(&mut self) -> io::Result<()> {
+        let file = self.server.held(self.request.node, FOR_WRITING);
+        file.map_or(Ok(()), |file| file.flush())
+    }
+
+    pub(super) fn fsync(&mut self) -> io::Result<()> {
+        let node = self.request.node;
+        // Only a descriptor that was open then hears of a failed writeback.
+        let writer = self.server.held(node, FOR_WRITING);
+        let file = writer.map_or_else(|| self.server.file(node, FOR_READING), Ok)?;
+        match self.request.has(DATA_ONLY) {
+            true => file.sync_data(),
+            false => file.sync_all(),
+        }
+    }
+
+    pub(super) fn fallocate(&mut self) -> io::Result<()> {
+        let request = self.request;
+        self.window.expect(request.node, Kind::MODIFY);
+        let file = self.server.file(request.node, FOR_WRITING)?;
+        let mode = FallocateFlags::from_bits_retain(request.mode);
+        self.reply.value = request.size;
+        Ok(fs::fallocate(&*file, mode, request.offset, request.size)?)
+    }
+
+    pub(super) fn copy(&mut self) -> io::Result<()> {
+        let (request, mut from, mut to) = (self.request, self.number()?, self.request.offset);
+        self.window.expect(request.node, Kind::MODIFY);
+        let source = self.server.file(request.other, FOR_READING)?;
+        let sink = self.server.file(request.node, FOR_WRITING)?;
+        let (from, to, len) = (Some(&mut from), Some(&mut to), request.size.min(MAX_COPY));
+        self.reply.value = fs::copy_file_range(&*source, from, &*sink, to, len as usize)? as u64;
+        Ok(())
+    }
+
+    pub(super) fn seek(&mut self) -> io::Result<()> {
+        let Request { node, offset, .. } = self.request;
+        let from = match self.request.mode as i32 {
+            libc::SEEK_DATA => SeekFrom::Data(offset),
+            _ => SeekFrom::Hole(offset),
+        };
+        self.reply.value = fs::seek(&*self.server.file(node, FOR_READING)?, from)?;
+        Ok(())
+    }
+
+    pub(super) fn lock(&mut self) -> io::Result<()> {
+        let request = locks::Request {
+            handle: self.request.other,
+            owner: self.number().ok(),
+            range: locks::Range {
+                start: self.request.offset,
+                end: self.request.size,
+                kind: self.request.mode as i32,
+            },
+        };
+        if self.request.op == op::LOCK {
+            return self.session.set_lock(request);
+        }
+        let found = self.session.test_lock(request)?;
+        (self.reply.value, self.reply.extra) = (found.start, found.end);
+        self.reply.attr.mode = found.type_;
+        Ok(())
+    }
+}

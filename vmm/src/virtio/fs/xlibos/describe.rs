@@ -1,0 +1,178 @@
+//! Tells the guest of a file: its attributes, and how far it may rely on them.
+
+use std::io;
+use std::time::{Duration, UNIX_EPOCH};
+
+use rustix::fs::{FileType, fstatfs};
+use virtiofsd::fuse::{ATTR_SUBMOUNT, Attr};
+use virtiofsd::soft_idmap::Id;
+
+use super::wire::{self, ask, is};
+use super::{Call, Server};
+use crate::virtio::fs::TRUST;
+use crate::virtio::fs::attributes::Sized;
+use crate::virtio::fs::freshness::SETTLING;
+use crate::virtio::fs::nodes::Sharing;
+use crate::virtio::fs::resolve::Pinned;
+
+/// Stores through a mapping on the host raise no event until it is closed. So a file is trusted for
+/// as long as it has been at rest, and no longer than this.
+const LONGEST_TRUST: Duration = Duration::from_secs(60);
+
+/// File systems that only this host's kernel changes.
+const LOCAL: [libc::c_long; 9] = [
+    libc::OVERLAYFS_SUPER_MAGIC,
+    libc::EXT4_SUPER_MAGIC,
+    libc::XFS_SUPER_MAGIC,
+    libc::BTRFS_SUPER_MAGIC,
+    libc::TMPFS_MAGIC,
+    libc::F2FS_SUPER_MAGIC,
+    0x2fc1_2fc1, // ZFS
+    0xe0f5_e1e2, // EROFS
+    0x7371_7368, // SquashFS
+];
+
+const PRIVILEGES: [&[u8]; 3] = [
+    b"security.capability",
+    b"system.posix_acl_access",
+    b"system.posix_acl_default",
+];
+
+impl Server {
+    pub(super) fn sharing_of(&self, file: &Pinned) -> io::Result<Sharing> {
+        let session = &self.requests.session;
+        if let Some(sharing) = session.tables().nodes.sharing_of(file.id) {
+            return Ok(sharing);
+        }
+        let kind = fstatfs(&file.fd)?.f_type;
+        let is_in_top_mount = || {
+            let top = session.tables().nodes.top_of(file.id);
+            let top = top.and_then(|top| session.resolve(top).ok());
+            top.is_some_and(|top| top.identity.is_beside(&file.identity) && top.is_mount_root)
+        };
+        let sharing = match kind {
+            // The root that an engine has made for one container.
+            libc::OVERLAYFS_SUPER_MAGIC if is_in_top_mount() => Sharing::Private,
+            _ if LOCAL.contains(&kind) => Sharing::Local,
+            _ => Sharing::Remote,
+        };
+        session.tables().nodes.get(file.id)?.sharing = Some(sharing);
+        Ok(sharing)
+    }
+
+    /// Says whether a watch has begun only now.
+    pub(super) fn watch(&self, file: &Pinned, is_new: bool) -> io::Result<bool> {
+        let watches = &self.coherence.watches;
+        if watches.inotify.is_none() || self.sharing_of(file)? == Sharing::Remote {
+            return Ok(false);
+        }
+        let path = self.requests.session.host.relative_path_of(file)?;
+        let is_directory = file.kind == FileType::Directory;
+        Ok(watches.add(file.id, &path, is_directory, is_new).is_some())
+    }
+
+    pub(super) fn subscribe(&self, node: u64) -> io::Result<()> {
+        let (session, watches) = (&self.requests.session, &self.coherence.watches);
+        let file = session.resolve(node)?;
+        // Where the host's changes cannot be heard, the guest's own still raise events.
+        if watches.status(node).is_none() && !self.watch(&file, false)? {
+            return Ok(());
+        }
+        Ok(watches.subscribe(node, &session.host.relative_path_of(&file)?)?)
+    }
+
+    fn xattr_flags(&self, file: &Pinned) -> u32 {
+        let names = match self.requests.session.host.list_xattrs(file, 512) {
+            Ok(Sized::Bytes(names)) => names,
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Vec::new(),
+            _ => return is::XATTRS_KNOWN,
+        };
+        let mut each = names.split(|&byte| byte == 0);
+        let is_plain = !each.any(|name| PRIVILEGES.contains(&name));
+        is::XATTRS_KNOWN | flag(is::PLAIN, is_plain) | flag(is::BARE, names.is_empty())
+    }
+}
+
+fn flag(flag: u32, is_set: bool) -> u32 {
+    if is_set { flag } else { 0 }
+}
+
+impl Call<'_, '_> {
+    pub(super) fn getattr(&mut self) -> io::Result<()> {
+        let node = self.request.node;
+        let described = self.session.resolve(node).and_then(|file| {
+            let attr = self.session.verify(&file)?;
+            self.describe(&file, attr.map_or_else(|| file.attr(), Ok)?, false)
+        });
+        self.reply.attr = described.inspect_err(|_| {
+            self.reply.attr.late_error = self.server.failures.take(node);
+        })?;
+        if self.request.has(ask::REFERENCE) {
+            self.session.tables().nodes.get(node)?.count_lookup();
+        }
+        Ok(())
+    }
+
+    /// `attr` was read during this request.
+    pub(super) fn describe(
+        &self,
+        file: &Pinned,
+        mut attr: Attr,
+        is_new: bool,
+    ) -> io::Result<wire::Attr> {
+        let (server, watches) = (self.server, &self.server.coherence.watches);
+        let is_mount = attr.flags & ATTR_SUBMOUNT != 0;
+        let (sharing, mut status) = (server.sharing_of(file)?, watches.status(file.id));
+        if status.is_none() && server.watch(file, is_new)? {
+            (attr, status) = (file.attr()?, watches.status(file.id));
+        }
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let lease = match status {
+            Some(status) if !status.is_contended => match (sharing, file.kind) {
+                (Sharing::Private, _) => u32::MAX.into(),
+                (_, FileType::RegularFile) if !status.is_the_guests => {
+                    (now.saturating_sub(attr.mtime)).clamp(TRUST.as_secs(), LONGEST_TRUST.as_secs())
+                }
+                _ => LONGEST_TRUST.as_secs(),
+            },
+            _ => TRUST.as_secs(),
+        };
+        // One whose name is not known could not be found again.
+        let can_be_found = || attr.nlink == 0 || self.session.tables().nodes.has_place(file.id);
+        // The room on a file that is a mount of its own is not that of its directory.
+        let is_queueable = status.is_some_and(|status| !status.is_contended)
+            && !file.is_fixed
+            && (file.kind == FileType::Directory || !file.is_mount_root)
+            && can_be_found();
+        let xattrs =
+            (self.request.has(ask::WITH_XATTRS) || is_new).then(|| server.xattr_flags(file));
+        let flags = flag(is::MOUNT, is_mount)
+            | flag(is::LOCAL, sharing != Sharing::Remote)
+            | flag(is::WATCHED, status.is_some())
+            | flag(is::QUEUEABLE, is_queueable)
+            | flag(is::PRIVATE, sharing == Sharing::Private)
+            | flag(
+                is::RECENT,
+                now.saturating_sub(SETTLING.as_secs()) < attr.ctime,
+            )
+            | xattrs.unwrap_or(0);
+        Ok(wire::Attr {
+            node: file.id,
+            ino: attr.ino,
+            size: attr.size,
+            blocks: attr.blocks,
+            quiet_since: status.map_or(u64::MAX, |status| status.quiet_since),
+            seconds: [attr.atime, attr.mtime, attr.ctime],
+            nanoseconds: [attr.atimensec, attr.mtimensec, attr.ctimensec],
+            mode: attr.mode,
+            nlink: attr.nlink,
+            uid: attr.uid.into_inner(),
+            gid: attr.gid.into_inner(),
+            rdev: attr.rdev,
+            blksize: attr.blksize,
+            flags,
+            lease: lease as u32,
+            late_error: server.failures.take(file.id),
+        })
+    }
+}

@@ -1,0 +1,318 @@
+//! Answers X-LibOS's own client, which caches what is watched and queues what it can. Kernels of the
+//! first release speak FUSE instead. Both share the nodes, the handles and the locks.
+
+mod contents;
+mod describe;
+mod failures;
+mod holds;
+mod names;
+mod queued;
+mod saved;
+pub mod wire;
+
+use std::ffi::CStr;
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use rustix::fs::inotify::ReadFlags as Kind;
+use virtiofsd::filesystem::{Context, FileSystem, FsOptions, SetattrValid, SetxattrFlags};
+use virtiofsd::fuse::SetattrIn;
+use vm_memory::ByteValued;
+
+pub use self::failures::Failures;
+use self::holds::Holds;
+pub use self::saved::ClientState;
+use self::wire::{REQUEST_LEN, Reply, Request, ask, op};
+use super::attributes::Sized;
+use super::coherence::{Coherence, Ring, Window};
+use super::errno;
+use super::requests::Requests;
+use super::session::Session;
+use crate::sync::lock;
+use crate::virtio::Fault;
+use crate::virtio::buffers::Buffers;
+use crate::virtio::chain::Chain;
+
+/// A name and a link's target.
+const MAX_PARTS: usize = 8192;
+const MAX_XATTR: usize = 64 << 10;
+
+pub struct Server {
+    requests: Requests,
+    pub coherence: Arc<Coherence>,
+    holds: Mutex<Holds>,
+    max_holds: usize,
+    pub failures: Arc<Failures>,
+    /// Held while the queue is applied.
+    applying: Mutex<()>,
+    /// Subscriptions of a restored guest, which only a file thread can take up.
+    owed: Mutex<Vec<u64>>,
+}
+
+/// One request, while it is carried out.
+struct Call<'a, 'w> {
+    server: &'a Server,
+    session: &'a Session,
+    window: &'a mut Window<'w>,
+    request: Request,
+    /// What follows the request: mostly names, each with its NUL.
+    parts: &'a [u8],
+    input: Buffers<'w>,
+    output: Buffers<'w>,
+    is_queued: bool,
+    reply: Reply,
+}
+
+impl Server {
+    pub fn new(requests: Requests, coherence: Arc<Coherence>, descriptors: usize) -> Self {
+        Self {
+            requests,
+            coherence,
+            holds: Mutex::default(),
+            // Each takes up to three.
+            max_holds: descriptors / 8,
+            failures: Arc::default(),
+            applying: Mutex::default(),
+            owed: Mutex::default(),
+        }
+    }
+
+    /// Returns the length of the reply.
+    pub fn answer<'w>(&'w self, chain: Chain<'w>) -> Result<usize, Fault> {
+        self.apply_queue()?;
+        let (mut input, mut output) = (chain.readable, chain.writable);
+        let mut request = Request::default();
+        input.read(request.as_mut_slice());
+        let parts = read_parts(&request, &mut input)?;
+        let (mut front, room) = (output.split_front(size_of::<Reply>())?, output.len());
+        let mut window = self.coherence.watches.window();
+        let mut call = self.call(&mut window, request, &parts, input);
+        (call.output, call.is_queued) = (output, false);
+        if let Err(error) = call.run() {
+            call.reply.error = code_of(&error);
+        }
+        Ok(front.write(call.reply.as_slice()) + room - call.output.len())
+    }
+
+    fn call<'a, 'w>(
+        &'a self,
+        window: &'a mut Window<'w>,
+        request: Request,
+        parts: &'a [u8],
+        input: Buffers<'w>,
+    ) -> Call<'a, 'w> {
+        Call {
+            server: self,
+            session: &self.requests.session,
+            window,
+            request,
+            parts,
+            input,
+            output: Buffers::default(),
+            is_queued: true,
+            reply: Reply::default(),
+        }
+    }
+
+    /// Forgets the guest, whichever protocol it spoke.
+    pub fn end(&self) {
+        self.coherence.detach();
+        self.requests.session.end();
+        lock(&self.holds).clear();
+        lock(&self.owed).clear();
+        self.failures.clear();
+    }
+
+    fn attach(&self, page: u64, ring: Ring, clock: u64) -> io::Result<()> {
+        let coherence = &self.coherence;
+        if !coherence.page.fits(page) || !queued::fits(&coherence.page.memory, ring) {
+            return Err(errno(libc::EINVAL));
+        }
+        coherence.page.move_to(Some(page));
+        coherence.queue.attach(ring);
+        coherence.watches.restart(clock);
+        Ok(())
+    }
+}
+
+fn read_parts(request: &Request, input: &mut Buffers) -> Result<Vec<u8>, Fault> {
+    let len = (request.len as usize).checked_sub(REQUEST_LEN);
+    let mut parts = vec![0; len.filter(|&len| len <= MAX_PARTS).ok_or(Fault::Request)?];
+    let is_whole = input.read(&mut parts) == parts.len();
+    is_whole.then_some(parts).ok_or(Fault::Short)
+}
+
+fn code_of(error: &io::Error) -> u32 {
+    error.raw_os_error().unwrap_or(libc::EIO) as u32
+}
+
+impl<'a> Call<'a, '_> {
+    fn run(&mut self) -> io::Result<()> {
+        let Request { node, other, .. } = self.request;
+        let (requests, context) = (&self.server.requests, self.context());
+        match self.request.op {
+            op::HELLO => self.hello(),
+            op::NOTHING => Ok(()),
+            op::LOOKUP => self.lookup(),
+            op::GETATTR => self.getattr(),
+            op::SETATTR => self.setattr(),
+            op::FORGET => {
+                self.forget();
+                Ok(())
+            }
+            op::MAKE => self.make(),
+            op::LINK => self.link(),
+            op::UNLINK => self.unlink(),
+            op::RENAME => self.rename(),
+            op::HOLD => self.hold(),
+            op::RELEASE => {
+                self.release();
+                Ok(())
+            }
+            op::OPEN => {
+                let access = self.request.mode & libc::O_ACCMODE as u32;
+                self.reply.value = self.session.open(node, access)?;
+                Ok(())
+            }
+            op::CLOSE => {
+                self.window.expect(node, Kind::CLOSE_WRITE);
+                self.session.release(other)
+            }
+            op::READ => self.read(),
+            op::WRITE => self.write(),
+            op::FLUSH => self.flush(),
+            op::FSYNC => self.fsync(),
+            op::SYNCFS => requests.syncfs(context, node),
+            op::FALLOCATE => self.fallocate(),
+            op::COPY => self.copy(),
+            op::SEEK => self.seek(),
+            op::STATFS => self.statfs(),
+            op::READLINK => {
+                self.reply.value = self.output.write(&requests.readlink(context, node)?) as u64;
+                Ok(())
+            }
+            op::LIST => self.list(),
+            op::GETXATTR | op::LISTXATTR => self.get_xattr(),
+            op::SETXATTR | op::REMOVEXATTR => self.set_xattr(),
+            op::LOCK | op::TEST_LOCK => self.lock(),
+            op::SUBSCRIBE => self.server.subscribe(node),
+            _ => Err(errno(libc::ENOSYS)),
+        }
+    }
+
+    fn context(&self) -> Context {
+        Context {
+            uid: self.request.uid.into(),
+            gid: self.request.gid.into(),
+            pid: 0,
+        }
+    }
+
+    /// The next of the parts.
+    fn name(&mut self) -> io::Result<&'a CStr> {
+        let name = CStr::from_bytes_until_nul(self.parts).map_err(|_| errno(libc::EINVAL))?;
+        self.parts = &self.parts[name.count_bytes() + 1..];
+        Ok(name)
+    }
+
+    fn number(&mut self) -> io::Result<u64> {
+        let split = self.parts.split_first_chunk();
+        let (bytes, rest) = split.ok_or_else(|| errno(libc::EINVAL))?;
+        self.parts = rest;
+        Ok(u64::from_le_bytes(*bytes))
+    }
+
+    fn hello(&mut self) -> io::Result<()> {
+        if self.request.flags != wire::VERSION {
+            return Err(errno(libc::EPROTO));
+        }
+        self.server.end();
+        self.session.begin(FsOptions::empty())?;
+        let ring = Ring {
+            address: self.request.other,
+            size: self.request.size,
+            tail: 0,
+        };
+        self.reply.value = self.server.max_holds as u64;
+        self.server.attach(self.request.offset, ring, 0)
+    }
+
+    fn forget(&mut self) {
+        let Request { node, size, .. } = self.request;
+        // Closing the last descriptor of a deleted file ends it.
+        self.window.expect(node, Kind::DELETE_SELF);
+        let mut tables = self.session.tables();
+        tables.nodes.forget(node, size);
+        if tables.nodes.get(node).is_err() {
+            self.server.failures.take(node);
+        }
+    }
+
+    fn setattr(&mut self) -> io::Result<()> {
+        let request = self.request;
+        let mut valid = SetattrValid::from_bits_truncate(request.flags);
+        let to = SetattrIn {
+            atime: self.number()?,
+            atimensec: self.number()? as u32,
+            mtime: self.number()?,
+            mtimensec: self.number()? as u32,
+            size: request.size,
+            mode: request.mode,
+            uid: request.uid.into(),
+            gid: request.gid.into(),
+            ..SetattrIn::default()
+        };
+        let modifies = valid.intersects(SetattrValid::SIZE | SetattrValid::MTIME);
+        let file = self.server.held(request.node, ask::FOR_WRITING);
+        let mut kinds = Kind::ATTRIB;
+        kinds.set(Kind::MODIFY, modifies);
+        kinds.set(Kind::CLOSE_WRITE, modifies && file.is_none());
+        self.window.expect(request.node, kinds);
+        let (inode, host) = (self.session.resolve(request.node)?, &self.session.host);
+        if request.has(ask::DROP_PRIVILEGES) {
+            valid.remove(SetattrValid::MODE);
+            // A server that may not lacks CAP_FSETID too, and the host's kernel then sees to it.
+            let _ = host.chmod(&inode, request.mode);
+        }
+        host.change(&inode, file.as_deref(), &to, valid)
+    }
+
+    fn statfs(&mut self) -> io::Result<()> {
+        let s = (self.server.requests).statfs(self.context(), self.request.node)?;
+        let (sizes, files) = ([s.f_bsize, s.f_frsize], [s.f_files, s.f_ffree, s.f_namemax]);
+        for number in [&sizes[..], &[s.f_blocks, s.f_bfree, s.f_bavail], &files].concat() {
+            self.output.write(&number.to_le_bytes());
+        }
+        Ok(())
+    }
+
+    fn get_xattr(&mut self) -> io::Result<()> {
+        let (inode, host) = (self.session.resolve(self.request.node)?, &self.session.host);
+        let room = self.output.len() as u32;
+        let answer = match self.request.op {
+            op::GETXATTR => host.get_xattr(&inode, self.name()?, room),
+            _ => host.list_xattrs(&inode, room),
+        };
+        self.reply.value = match answer? {
+            Sized::Length(len) => len.into(),
+            Sized::Bytes(bytes) => self.output.write(&bytes) as u64,
+        };
+        Ok(())
+    }
+
+    fn set_xattr(&mut self) -> io::Result<()> {
+        let (request, requests, name) = (self.request, &self.server.requests, self.name()?);
+        self.window.expect(request.node, Kind::ATTRIB);
+        if request.op == op::REMOVEXATTR {
+            return requests.removexattr(self.context(), request.node, name);
+        }
+        // One byte more than Linux allows, so that it refuses.
+        let mut value = vec![0; self.input.len().min(MAX_XATTR + 1)];
+        self.input.read(&mut value);
+        let mut more = SetxattrFlags::empty();
+        let drops_group = request.has(ask::DROP_PRIVILEGES);
+        more.set(SetxattrFlags::SETXATTR_ACL_KILL_SGID, drops_group);
+        let (context, node) = (self.context(), request.node);
+        requests.setxattr(context, node, name, &value, request.mode, more)
+    }
+}

@@ -1,0 +1,84 @@
+//! What a snapshot keeps of X-LibOS's client. Its queue is empty then, and no watch is kept: the
+//! guest asks about each file again.
+
+use std::mem;
+
+use serde::{Deserialize, Serialize};
+
+use super::Server;
+use super::holds::Hold;
+use super::wire::ask::FOR_READING;
+use crate::state::{State, StateError};
+use crate::sync::lock;
+use crate::virtio::fs::coherence::Ring;
+use crate::virtio::fs::session::FsState;
+
+#[derive(Serialize, Deserialize)]
+pub struct ClientState {
+    session: FsState,
+    page: u64,
+    ring: Ring,
+    clock: u64,
+    holds: Vec<(u64, Hold)>,
+    subscribed: Vec<u64>,
+    failures: Vec<(u64, u32)>,
+}
+
+/// Version 1 is that of a guest which speaks FUSE.
+impl State for ClientState {
+    const KIND: &str = FsState::KIND;
+    const VERSION: u16 = 2;
+}
+
+impl Server {
+    pub fn save(&self, page: u64) -> Result<ClientState, StateError> {
+        let (session, holds) = (&self.requests.session, lock(&self.holds).clone());
+        session.check_names(holds.keys().copied())?;
+        let subscribed = self.coherence.watches.subscribed();
+        Ok(ClientState {
+            session: session.save()?,
+            page,
+            ring: self.coherence.queue.ring(),
+            clock: self.coherence.watches.clock(),
+            holds: holds.into_iter().collect(),
+            subscribed: [subscribed, lock(&self.owed).clone()].concat(),
+            failures: self.failures.untold(),
+        })
+    }
+
+    pub fn restore(&self, state: ClientState) -> Result<(), StateError> {
+        let (session, damaged) = (&self.requests.session, || {
+            StateError::Damaged(FsState::KIND)
+        });
+        let begun = session.begin(virtiofsd::filesystem::FsOptions::empty());
+        begun.map_err(|_| StateError::Unavailable("the share cannot be opened".into()))?;
+        session.restore(state.session)?;
+        for (node, hold) in state.holds {
+            if hold.has_readers && hold.reader.or(hold.writer).is_none() {
+                let opened = self.open_hold(node, FOR_READING);
+                opened.map_err(|error| session.cannot_reopen(node, &error))?;
+                continue;
+            }
+            let restored = self.change_hold(node, |new| {
+                *new = hold;
+                None
+            });
+            restored.map_err(|_| damaged())?;
+        }
+        self.failures.restore(state.failures);
+        *lock(&self.owed) = state.subscribed;
+        let clock = Some(state.clock).filter(|&clock| clock < u64::MAX / 2);
+        let attached = self.attach(state.page, state.ring, clock.ok_or_else(damaged)?);
+        attached.map_err(|_| damaged())
+    }
+
+    pub fn owes_subscriptions(&self) -> bool {
+        !lock(&self.owed).is_empty()
+    }
+
+    pub fn resubscribe(&self) {
+        let owed = mem::take(&mut *lock(&self.owed));
+        // A file that has gone has no more events.
+        owed.into_iter().for_each(|node| _ = self.subscribe(node));
+    }
+}
