@@ -160,6 +160,7 @@ const FILES: &[Rule] = &[
     allow(SYS_unlinkat),
     allow_masked(SYS_renameat2, 4, RENAME_WHITEOUT, 0),
     // Attributes
+    allow(SYS_fchmod),
     allow(SYS_fchmodat),
     allow(SYS_fchownat),
     allow(SYS_utimensat),

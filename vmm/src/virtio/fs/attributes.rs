@@ -33,7 +33,10 @@ impl Host {
         valid: Valid,
     ) -> io::Result<()> {
         if valid.contains(Valid::MODE) {
-            self.chmod(inode, to.mode)?;
+            match file {
+                Some(file) => fs::fchmod(file, Mode::from_raw_mode(to.mode))?,
+                None => self.chmod(inode, to.mode)?,
+            }
         }
         if valid.intersects(Valid::UID | Valid::GID) {
             let id = |flag, id| Some(id).filter(|&id| valid.contains(flag) && id != u32::MAX);
@@ -60,8 +63,13 @@ impl Host {
                 last_access: time([Valid::ATIME, Valid::ATIME_NOW], to.atime, to.atimensec),
                 last_modification: time([Valid::MTIME, Valid::MTIME_NOW], to.mtime, to.mtimensec),
             };
-            let (dir, name) = self.path_of(inode);
-            fs::utimensat(dir, name, &times, AtFlags::empty())?;
+            match file {
+                Some(file) => fs::futimens(file, &times),
+                None => {
+                    let (dir, name) = self.path_of(inode);
+                    fs::utimensat(dir, name, &times, AtFlags::empty())
+                }
+            }?;
         }
         Ok(())
     }

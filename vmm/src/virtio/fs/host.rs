@@ -42,7 +42,7 @@ impl AsFd for Descriptor {
 }
 
 /// No other file has it while this one is held.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Identity {
     inode: u64,
     /// The device, and the mount: one file may be read-only in one place and not in another.

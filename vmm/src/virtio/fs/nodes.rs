@@ -4,13 +4,15 @@
 //! So only the nodes used lately are *live*, and hold one. Any other is found again by its parent
 //! and name.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::ffi::{CStr, CString};
-use std::hash::{BuildHasher, RandomState};
-use std::io;
+use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::Arc;
+use std::{io, mem};
 
+use foldhash::HashMap;
+use foldhash::quality::RandomState;
 use serde::{Deserialize, Serialize};
 use virtiofsd::filesystem::ROOT_ID;
 use virtiofsd::fuse::Attr;
@@ -36,16 +38,15 @@ pub enum Sharing {
 }
 
 pub struct Nodes {
-    nodes: BTreeMap<u64, Box<Node>>,
+    nodes: HashMap<u64, Box<Node>>,
     next_id: u64,
     max_nodes: usize,
-    live: BTreeMap<Identity, u64>,
+    live: HashMap<Identity, u64>,
     max_live: usize,
-    /// Live nodes that are not open, by the time of their last use.
-    idle: BTreeMap<u64, u64>,
-    clock: u64,
+    /// Holds every live node that is not open, and some that no longer are. The oldest comes first.
+    idle: VecDeque<u64>,
     /// By parent and hash of the name.
-    named: BTreeMap<(u64, u64), u64>,
+    named: HashMap<(u64, u64), u64>,
     hasher: RandomState,
     watches: Arc<Watches>,
 }
@@ -73,7 +74,10 @@ pub struct Node {
     #[serde(skip)]
     inode: Option<Arc<Inode>>,
     #[serde(skip)]
-    last_use: u64,
+    is_in_idle: bool,
+    /// Since it joined the idle ones, or last came to their front.
+    #[serde(skip)]
+    was_used: bool,
     #[serde(skip)]
     pub freshness: Freshness,
     #[serde(skip)]
@@ -103,15 +107,14 @@ impl Node {
 impl Nodes {
     pub fn new(max_nodes: usize, max_live: usize, watches: Arc<Watches>) -> Self {
         Self {
-            nodes: BTreeMap::new(),
+            nodes: HashMap::default(),
             next_id: ROOT_ID + 1,
             max_nodes,
-            live: BTreeMap::new(),
+            live: HashMap::default(),
             max_live,
-            idle: BTreeMap::new(),
-            clock: 0,
-            named: BTreeMap::new(),
-            hasher: RandomState::new(),
+            idle: VecDeque::new(),
+            named: HashMap::default(),
+            hasher: RandomState::default(),
             watches,
         }
     }
@@ -210,30 +213,35 @@ impl Nodes {
 
     fn touch(&mut self, id: u64) {
         if let Some(node) = self.nodes.get_mut(&id) {
-            self.idle.remove(&node.last_use);
-            self.clock += 1;
-            node.last_use = self.clock;
-            if node.opens == 0 && node.inode.is_some() {
-                self.idle.insert(self.clock, id);
+            node.was_used = true;
+            if node.opens == 0 && node.inode.is_some() && !mem::replace(&mut node.is_in_idle, true) {
+                self.idle.push_back(id);
             }
         }
     }
 
     fn evict(&mut self, id: u64) {
-        if let Some(node) = self.nodes.get_mut(&id)
-            && let Some(inode) = node.inode.take()
-        {
-            self.idle.remove(&node.last_use);
+        if let Some(inode) = self.nodes.get_mut(&id).and_then(|node| node.inode.take()) {
             self.live.remove(&inode.identity);
         }
     }
 
-    /// Gives up the descriptors that have gone unused longest.
+    /// Gives up descriptors that have not been used lately.
     pub fn trim(&mut self) {
         while self.idle.len() > self.max_live
-            && let Some((_, id)) = self.idle.pop_first()
+            && let Some(id) = self.idle.pop_front()
         {
-            self.evict(id);
+            let Some(node) = self.nodes.get_mut(&id) else {
+                continue;
+            };
+            if node.opens == 0 && mem::take(&mut node.was_used) {
+                self.idle.push_back(id);
+                continue;
+            }
+            node.is_in_idle = false;
+            if node.opens == 0 {
+                self.evict(id);
+            }
         }
     }
 
@@ -355,15 +363,17 @@ impl Nodes {
         let inode = node.inode.clone().ok_or_else(stale)?;
         // The root is the one node that outlasts `clear`, and a request may too.
         node.opens += u32::from(id != ROOT_ID);
-        self.touch(id);
         Ok(inode)
     }
 
     pub fn unpin(&mut self, id: u64) {
         if let Some(node) = self.nodes.get_mut(&id).filter(|_| id != ROOT_ID) {
             node.opens -= 1;
+            let is_known = node.lookups > 0;
             self.touch(id);
-            self.collect(id);
+            if !is_known {
+                self.collect(id);
+            }
         }
     }
 
@@ -408,11 +418,10 @@ impl Nodes {
 
     /// The last number given out, and every node but the root.
     pub fn save(&self) -> (u64, Vec<(u64, Node)>) {
-        let nodes = self
-            .nodes
-            .range(ROOT_ID + 1..)
-            .map(|(&id, node)| (id, Node::clone(node)));
-        (self.next_id, nodes.collect())
+        let others = self.nodes.iter().filter(|(id, _)| **id != ROOT_ID);
+        let mut nodes = Vec::from_iter(others.map(|(&id, node)| (id, Node::clone(node))));
+        nodes.sort_unstable_by_key(|(id, _)| *id);
+        (self.next_id, nodes)
     }
 
     /// Each node comes back evicted, to be found by name when it is next used.

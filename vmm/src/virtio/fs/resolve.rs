@@ -34,6 +34,9 @@ impl Drop for Pinned<'_> {
 impl Session {
     pub fn resolve(&self, id: u64) -> io::Result<Pinned<'_>> {
         let mut tables = self.tables();
+        if let Ok(live) = self.pin(&mut tables.nodes, id) {
+            return Ok(live);
+        }
         let (anchor, mut below) = tables.nodes.way_to(id)?;
         let mut at = self.pin(&mut tables.nodes, anchor)?;
         drop(tables);

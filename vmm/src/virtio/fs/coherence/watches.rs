@@ -7,13 +7,15 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::CStr;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::BuildHasher;
 use std::mem::{self, MaybeUninit};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
+use foldhash::quality::FixedState;
 use rustix::fs::inotify::{self, ReadFlags as Kind, WatchFlags};
 use rustix::io::Errno;
 use smallvec::SmallVec;
@@ -50,7 +52,7 @@ struct Table {
     max_watches: usize,
     /// One inode is several nodes if it is in several mounts.
     nodes: BTreeMap<i32, SmallVec<[u64; 1]>>,
-    watches: BTreeMap<u64, Watch>,
+    watches: HashMap<u64, Watch>,
     /// Linux numbers watches in rising order, so those from here on are the oldest.
     next_to_drop: i32,
     /// The hash of each change of a name that is expected, and its window.
@@ -83,9 +85,7 @@ impl Watch {
 }
 
 fn name_change(directory: u64, kind: Kind, name: &CStr) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    (directory, kind.bits(), name).hash(&mut hasher);
-    hasher.finish()
+    FixedState::default().hash_one((directory, kind.bits(), name))
 }
 
 impl Watches {
@@ -292,7 +292,7 @@ impl Watches {
                 }
             } else if event.events().contains(Kind::IGNORED) {
                 self.lose(table, event.wd());
-            } else {
+            } else if is_of_interest(table, &event) {
                 for node in table.nodes.get(&event.wd()).cloned().unwrap_or_default() {
                     offered = self.hear(table, node, &event, offered);
                 }
@@ -345,6 +345,13 @@ impl Watches {
             nodes: SmallVec::new(),
         }
     }
+}
+
+/// A directory also hears of changes to its files, which only a subscriber wants.
+fn is_of_interest(table: &Table, event: &inotify::Event) -> bool {
+    event.file_name().is_none()
+        || NAMES.intersects(event.events())
+        || !table.subscriptions.nodes.is_empty()
 }
 
 fn take_expected(own_names: &mut VecDeque<(u64, u64)>, change: u64) -> bool {

@@ -1,6 +1,5 @@
 //! The files that the guest has open. All its readers of one share a handle, as do all its writers.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
@@ -14,7 +13,7 @@ use crate::sync::lock;
 use crate::virtio::fs::host::Descriptor;
 
 /// By node. Each keeps its node pinned.
-pub type Holds = BTreeMap<u64, Hold>;
+pub type Holds = foldhash::HashMap<u64, Hold>;
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Hold {
