@@ -19,6 +19,7 @@ mod randomness;
 mod resolver;
 mod resources;
 mod signals;
+mod special_files;
 mod status;
 mod stdio;
 mod terminal;

@@ -56,7 +56,8 @@ impl<'a> Tmpfs<'a> {
 
 impl Drop for Tmpfs<'_> {
     fn drop(&mut self) {
-        sh(r#"umount --lazy "$1""#).arg(self.0).run();
+        // A panic here would hide the test's own.
+        let _ = sh(r#"umount --lazy "$1""#).arg(self.0).run();
     }
 }
 

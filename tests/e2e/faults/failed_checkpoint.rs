@@ -51,9 +51,16 @@ fn an_earlier_snapshot_outlives_each_failure() {
     assert_unharmed();
 
     let mut holder = container.command(&["exec"]);
-    let mut holder = (holder.args(["sh", "-c", "exec 3>/t; rm /t; echo held; read x; :"])).start();
+    let mut holder = (holder.args([
+        "sh",
+        "-c",
+        "exec 3>/t; truncate -s 1G /t; rm /t; echo held; read x; :",
+    ]))
+    .start();
     holder.wait_for("held");
-    checkpoint().run().fails_with("a deleted file open");
+    checkpoint()
+        .run()
+        .fails_with("deleted files open that are larger");
     assert_unharmed();
     holder.wait().ok();
 

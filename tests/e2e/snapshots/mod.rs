@@ -1,5 +1,6 @@
 //! `checkpoint` and `restore`.
 
 mod command_line;
+mod deleted_files;
 mod podman;
 mod sections;

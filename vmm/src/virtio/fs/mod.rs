@@ -177,7 +177,7 @@ impl Fs {
 
     /// Taking no more than one leaves the guest's kicks off while it is answered.
     fn next_job(&mut self, queues: &mut Queues) -> Result<Option<Job>, Fault> {
-        if self.pacing.is_due(&self.coherence) || self.service.xlibos.owes_subscriptions() {
+        if self.pacing.is_due(&self.coherence) || self.service.xlibos.has_chores() {
             return Ok(Some(Job::CatchUp));
         }
         if let Some(job) = self.jobs.take_released() {
@@ -282,11 +282,15 @@ impl Device for Fs {
     }
 
     fn is_busy(&self) -> bool {
-        let has_queued = self.coherence.queue.pending().is_some();
-        if has_queued {
-            self.coherence.queue.hurry();
+        let (queue, xlibos) = (&self.coherence.queue, &self.service.xlibos);
+        if self.jobs.is_busy() {
+            return true;
         }
-        has_queued || self.jobs.is_busy()
+        let has_work = queue.pending().is_some() || xlibos.await_survey();
+        if has_work {
+            queue.hurry();
+        }
+        has_work
     }
 
     fn let_go(&mut self) {
@@ -300,7 +304,7 @@ impl Device for Fs {
     fn save(&self) -> Result<Saved, StateError> {
         match self.coherence.page.address() {
             Some(page) => Saved::of(&self.service.xlibos.save(page)?),
-            None => Saved::of(&self.service.requests.session.save()?),
+            None => Saved::of(&self.service.requests.session.save(&[])?),
         }
     }
 
@@ -318,7 +322,7 @@ impl Device for Fs {
         self.service
             .mount(FsOptions::from_bits_truncate(capable))
             .map_err(|_| StateError::Unavailable("the share cannot be opened".into()))?;
-        self.service.requests.session.restore(state)
+        self.service.requests.session.restore(state, || Ok(()))
     }
 }
 

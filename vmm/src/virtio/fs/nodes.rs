@@ -65,7 +65,7 @@ pub struct Node {
     unseen: bool,
     /// The directory that it was last seen in, which tells the file system of a deleted file.
     #[serde(skip)]
-    last_parent: u64,
+    pub last_parent: u64,
     #[serde(skip)]
     children: u32,
     #[serde(skip)]
@@ -214,7 +214,8 @@ impl Nodes {
     fn touch(&mut self, id: u64) {
         if let Some(node) = self.nodes.get_mut(&id) {
             node.was_used = true;
-            if node.opens == 0 && node.inode.is_some() && !mem::replace(&mut node.is_in_idle, true) {
+            if node.opens == 0 && node.inode.is_some() && !mem::replace(&mut node.is_in_idle, true)
+            {
                 self.idle.push_back(id);
             }
         }
@@ -368,7 +369,8 @@ impl Nodes {
 
     pub fn unpin(&mut self, id: u64) {
         if let Some(node) = self.nodes.get_mut(&id).filter(|_| id != ROOT_ID) {
-            node.opens -= 1;
+            // A request may outlast a mount, and the next may choose the same number.
+            node.opens = node.opens.saturating_sub(1);
             let is_known = node.lookups > 0;
             self.touch(id);
             if !is_known {
@@ -408,6 +410,13 @@ impl Nodes {
         }
         names.reverse();
         Some(names.join("/"))
+    }
+
+    /// The nearest directory that a deleted file was in, and that is still there.
+    pub fn last_directory(&self, id: u64) -> Option<u64> {
+        let above = |id: &u64| Some(self.nodes.get(id)?.last_parent);
+        let mut chain = std::iter::successors(above(&id), above).take(MAX_DEPTH);
+        chain.find(|&id| self.path(id).is_some())
     }
 
     /// The node's path or, if it has been deleted, that of the directory which it was in.

@@ -55,7 +55,7 @@ impl Session {
         Ok(at)
     }
 
-    fn pin(&self, nodes: &mut Nodes, id: u64) -> io::Result<Pinned<'_>> {
+    pub fn pin(&self, nodes: &mut Nodes, id: u64) -> io::Result<Pinned<'_>> {
         nodes.pin(id).map(|inode| Pinned {
             session: self,
             id,

@@ -83,10 +83,7 @@ impl Service {
                     .answer(request.table.chain(&self.memory, head, None)?)
             }
             Job::Request(request) => self.answer_fuse(request.chain.clone()),
-            Job::CatchUp => {
-                self.xlibos.resubscribe();
-                self.xlibos.apply_queue().map(|()| 0)
-            }
+            Job::CatchUp => self.xlibos.catch_up().map(|()| 0),
         }
     }
 

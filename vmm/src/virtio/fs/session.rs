@@ -321,9 +321,10 @@ impl Session {
         ))
     }
 
-    pub fn save(&self) -> Result<FsState, StateError> {
+    /// The caller saves the contents of the nodes in `deleted`.
+    pub fn save(&self, deleted: &[u64]) -> Result<FsState, StateError> {
         let open = Vec::from_iter(self.tables().handles.values().map(|handle| handle.node));
-        self.check_names(open.into_iter())?;
+        self.check_names(open.into_iter().filter(|node| !deleted.contains(node)))?;
         let (held, tables) = (self.held_locks(), self.tables());
         let handles = || tables.handles.iter();
         Ok(FsState {
@@ -337,14 +338,20 @@ impl Session {
         })
     }
 
-    /// Follows [`begin`](Self::begin), if the share was mounted.
-    pub fn restore(&self, state: FsState) -> Result<(), StateError> {
+    /// Follows [`begin`](Self::begin), if the share was mounted. `make_deleted` runs once the nodes
+    /// are there, and before any is opened.
+    pub fn restore<T>(
+        &self,
+        state: FsState,
+        make_deleted: impl FnOnce() -> Result<T, StateError>,
+    ) -> Result<T, StateError> {
         let damaged = || StateError::Damaged(FsState::KIND);
         let restored = self.tables().nodes.restore(state.nodes);
         if restored.is_none() || state.next_handle > u64::MAX / 2 {
             return Err(damaged());
         }
         self.tables().next_handle = state.next_handle;
+        let deleted = make_deleted()?;
         for (id, node, flags) in state.handles {
             if id > state.next_handle || self.handle(id).is_ok() {
                 return Err(damaged());
@@ -357,7 +364,7 @@ impl Session {
             handles.insert(id, handle);
         }
         self.tables().owed = state.locks;
-        Ok(())
+        Ok(deleted)
     }
 }
 

@@ -244,7 +244,7 @@ pub fn restore_damaged(rng: &mut Input, client: &Client) {
             fuzz::mutate(rng, &mut saved.payload);
             let _ = client.driver.transport.restore(&saved);
         }
-        Err(error) => assert!(error.to_string().contains("a deleted file"), "{error}"),
+        Err(error) => assert!(error.to_string().contains("deleted file"), "{error}"),
     }
 }
 

@@ -134,7 +134,7 @@ fn fuzz_lock_ranges() {
             let saved = client
                 .driver
                 .transport
-                .with(|fs: &mut Fs| fs.service.requests.session.save().unwrap().locks);
+                .with(|fs: &mut Fs| fs.service.requests.session.save(&[]).unwrap().locks);
             let mut ours: Vec<_> = saved
                 .iter()
                 .map(|lock| (lock.range.start, lock.range.end, lock.range.kind))

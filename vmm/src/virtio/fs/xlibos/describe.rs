@@ -7,6 +7,7 @@ use rustix::fs::{FileType, fstatfs};
 use virtiofsd::fuse::{ATTR_SUBMOUNT, Attr};
 use virtiofsd::soft_idmap::Id;
 
+use super::stand_ins::is_device;
 use super::wire::{self, ask, is};
 use super::{Call, Server};
 use crate::virtio::fs::TRUST;
@@ -125,6 +126,9 @@ impl Call<'_, '_> {
         let (sharing, mut status) = (server.sharing_of(file)?, watches.status(file.id));
         if status.is_none() && server.watch(file, is_new)? {
             (attr, status) = (file.attr()?, watches.status(file.id));
+        }
+        if !is_new || is_device(self.request.mode) {
+            self.session.host.show_device(file, &mut attr);
         }
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let lease = match status {

@@ -2,12 +2,14 @@
 //! first release speak FUSE instead. Both share the nodes, the handles and the locks.
 
 mod contents;
+mod deleted;
 mod describe;
 mod failures;
 mod holds;
 mod names;
 mod queued;
 mod saved;
+mod stand_ins;
 pub mod wire;
 
 use std::ffi::CStr;
@@ -15,10 +17,13 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use rustix::fs::inotify::ReadFlags as Kind;
-use virtiofsd::filesystem::{Context, FileSystem, FsOptions, SetattrValid, SetxattrFlags};
+use virtiofsd::filesystem::{
+    Context, Extensions, FileSystem, FsOptions, SetattrValid, SetxattrFlags,
+};
 use virtiofsd::fuse::SetattrIn;
 use vm_memory::ByteValued;
 
+use self::deleted::Survey;
 pub use self::failures::Failures;
 use self::holds::Holds;
 pub use self::saved::ClientState;
@@ -47,6 +52,7 @@ pub struct Server {
     applying: Mutex<()>,
     /// Subscriptions of a restored guest, which only a file thread can take up.
     owed: Mutex<Vec<u64>>,
+    survey: Mutex<Survey>,
 }
 
 /// One request, while it is carried out.
@@ -74,6 +80,7 @@ impl Server {
             failures: Arc::default(),
             applying: Mutex::default(),
             owed: Mutex::default(),
+            survey: Mutex::default(),
         }
     }
 
@@ -101,6 +108,7 @@ impl Server {
         parts: &'a [u8],
         input: Buffers<'w>,
     ) -> Call<'a, 'w> {
+        *lock(&self.survey) = Survey::Outdated;
         Call {
             server: self,
             session: &self.requests.session,
@@ -120,6 +128,7 @@ impl Server {
         self.requests.session.end();
         lock(&self.holds).clear();
         lock(&self.owed).clear();
+        *lock(&self.survey) = Survey::Outdated;
         self.failures.clear();
     }
 
@@ -192,7 +201,8 @@ impl<'a> Call<'a, '_> {
                 Ok(())
             }
             op::LIST => self.list(),
-            op::GETXATTR | op::LISTXATTR => self.get_xattr(),
+            op::GETXATTR => self.get_xattr(),
+            op::LISTXATTR => self.list_xattrs(),
             op::SETXATTR | op::REMOVEXATTR => self.set_xattr(),
             op::LOCK | op::TEST_LOCK => self.lock(),
             op::SUBSCRIBE => self.server.subscribe(node),
@@ -205,6 +215,14 @@ impl<'a> Call<'a, '_> {
             uid: self.request.uid.into(),
             gid: self.request.gid.into(),
             pid: 0,
+        }
+    }
+
+    fn groups(&self) -> Extensions {
+        let group = Some(self.request.group).filter(|&group| group != u32::MAX);
+        Extensions {
+            secctx: None,
+            sup_gids: group.into_iter().map(Into::into).collect(),
         }
     }
 
@@ -287,21 +305,34 @@ impl<'a> Call<'a, '_> {
     }
 
     fn get_xattr(&mut self) -> io::Result<()> {
-        let (inode, host) = (self.session.resolve(self.request.node)?, &self.session.host);
-        let room = self.output.len() as u32;
-        let answer = match self.request.op {
-            op::GETXATTR => host.get_xattr(&inode, self.name()?, room),
-            _ => host.list_xattrs(&inode, room),
-        };
-        self.reply.value = match answer? {
+        let name = stand_ins::host_name(self.name()?).ok_or_else(|| errno(libc::ENODATA))?;
+        let (inode, room) = (self.session.resolve(self.request.node)?, self.output.len());
+        self.reply.value = match self.session.host.get_xattr(&inode, &name, room as u32)? {
             Sized::Length(len) => len.into(),
             Sized::Bytes(bytes) => self.output.write(&bytes) as u64,
         };
         Ok(())
     }
 
+    fn list_xattrs(&mut self) -> io::Result<()> {
+        let (inode, host) = (self.session.resolve(self.request.node)?, &self.session.host);
+        let mut names = Vec::new();
+        if let Sized::Length(len @ 1..) = host.list_xattrs(&inode, 0)?
+            && let Sized::Bytes(all) = host.list_xattrs(&inode, len.saturating_add(1024))?
+        {
+            names = stand_ins::guest_names(&all, self.request.has(ask::WITH_TRUSTED));
+        }
+        if (1..names.len()).contains(&self.output.len()) {
+            return Err(errno(libc::ERANGE));
+        }
+        self.output.write(&names);
+        self.reply.value = names.len() as u64;
+        Ok(())
+    }
+
     fn set_xattr(&mut self) -> io::Result<()> {
-        let (request, requests, name) = (self.request, &self.server.requests, self.name()?);
+        let (request, requests) = (self.request, &self.server.requests);
+        let name = &stand_ins::host_name(self.name()?).ok_or_else(|| errno(libc::EPERM))?;
         self.window.expect(request.node, Kind::ATTRIB);
         if request.op == op::REMOVEXATTR {
             return requests.removexattr(self.context(), request.node, name);

@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use rustix::fs::inotify::ReadFlags as Kind;
 use rustix::fs::{self, FileType, OFlags, RenameFlags, SeekFrom};
-use virtiofsd::filesystem::{Entry, Extensions, FileSystem};
+use virtiofsd::filesystem::{Entry, FileSystem};
 use vm_memory::ByteValued;
 
 use super::Call;
+use super::stand_ins::is_device;
 use super::wire::{self, Request, ask, is};
 use crate::error::os_result;
 use crate::virtio::fs::creator::Creator;
@@ -20,7 +21,6 @@ use crate::virtio::fs::host::Descriptor;
 const MAX_LISTING: usize = 64 << 10;
 /// With the longest name.
 const MAX_ENTRY: usize = 280;
-const NO_GROUP: u32 = u32::MAX;
 /// A name that is removed takes a link from its file, and perhaps the last.
 const UNLINKED: Kind = Kind::ATTRIB.union(Kind::DELETE_SELF);
 
@@ -88,7 +88,8 @@ impl Call<'_, '_> {
         if other != 0 || offset != 0 {
             fs::seek(&*dir, SeekFrom::Start(offset))?;
         }
-        let (entries, is_last) = read_entries(&dir, self.output.len().min(MAX_LISTING))?;
+        let (mut entries, is_last) = read_entries(&dir, self.output.len().min(MAX_LISTING))?;
+        session.host.hide_regular_types(&inode, &mut entries);
         self.reply.value = self.output.write(&entries) as u64;
         self.reply.flags = if is_last { is::LAST } else { 0 };
         // Positions in an overlay mean the same only to the same descriptor.
@@ -105,11 +106,12 @@ impl Call<'_, '_> {
         let Request { node, mode, .. } = request;
         let (name, target) = (self.name().ok(), self.name().ok());
         let requests = (self.server.requests).numbering(self.is_queued.then_some(request.other));
-        let group = Some(request.group).filter(|&group| group != NO_GROUP);
-        let more = Extensions {
-            secctx: None,
-            sup_gids: group.into_iter().map(Into::into).collect(),
-        };
+        if let Some(name) = name.filter(|_| is_device(mode) && !self.is_queued) {
+            let entry = self.make_device(name, mode, request.offset as u32)?;
+            self.reply.attr = self.describe_entry(entry, true)?;
+            return Ok(());
+        }
+        let more = self.groups();
         let (kind, umask, mut handle) = (FileType::from_raw_mode(mode), request.umask, None);
         let created = name.map(|name| (node, Kind::CREATE, name));
         let entry =
@@ -171,6 +173,9 @@ impl Call<'_, '_> {
         let (Request { node, other, .. }, name) = (self.request, self.name()?);
         let (requests, context) = (&self.server.requests, self.context());
         self.server.failures.check(other)?;
+        if is_device(self.request.mode) {
+            self.expect_device_in(node)?;
+        }
         self.window.expect(other, Kind::ATTRIB);
         let link = || requests.link(context, other, node, name);
         let entry = self
@@ -197,6 +202,14 @@ impl Call<'_, '_> {
         let (from, to, moved, replaced) =
             (request.node, request.other, request.offset, request.size);
         self.server.failures.check(moved)?;
+        let flags = RenameFlags::from_bits_retain(request.flags);
+        let leaves_whiteout = flags.contains(RenameFlags::WHITEOUT);
+        if is_device(request.mode) {
+            self.expect_device_in(to)?;
+        }
+        if is_device(request.mode) || leaves_whiteout {
+            self.expect_device_in(from)?;
+        }
         let changes = [
             (from, Kind::MOVED_FROM, old),
             (to, Kind::MOVED_TO, new),
@@ -209,7 +222,13 @@ impl Call<'_, '_> {
         };
         self.window.expect(moved, Kind::MOVE_SELF);
         self.window.expect(replaced, fate);
-        let rename = || requests.rename(context, from, old, to, new, request.flags);
-        self.window.change_names(&changes[..count], rename)
+        let flags = (flags - RenameFlags::WHITEOUT).bits();
+        let rename = || requests.rename(context, from, old, to, new, flags);
+        self.window.change_names(&changes[..count], rename)?;
+        if leaves_whiteout {
+            let whiteout = self.make_device(old, libc::S_IFCHR, 0)?;
+            self.session.tables().nodes.forget(whiteout.inode, 1);
+        }
+        Ok(())
     }
 }

@@ -6,10 +6,12 @@ use std::mem;
 use serde::{Deserialize, Serialize};
 
 use super::Server;
+use super::deleted::DeletedFile;
 use super::holds::Hold;
 use super::wire::ask::FOR_READING;
 use crate::state::{State, StateError};
 use crate::sync::lock;
+use crate::virtio::Fault;
 use crate::virtio::fs::coherence::Ring;
 use crate::virtio::fs::session::FsState;
 
@@ -20,6 +22,7 @@ pub struct ClientState {
     ring: Ring,
     clock: u64,
     holds: Vec<(u64, Hold)>,
+    deleted: Vec<DeletedFile>,
     subscribed: Vec<u64>,
     failures: Vec<(u64, u32)>,
 }
@@ -33,10 +36,13 @@ impl State for ClientState {
 impl Server {
     pub fn save(&self, page: u64) -> Result<ClientState, StateError> {
         let (session, holds) = (&self.requests.session, lock(&self.holds).clone());
-        session.check_names(holds.keys().copied())?;
+        let deleted = self.save_deleted()?;
+        let copied = Vec::from_iter(deleted.iter().map(|file| file.node));
+        session.check_names(holds.keys().copied().filter(|node| !copied.contains(node)))?;
         let subscribed = self.coherence.watches.subscribed();
         Ok(ClientState {
-            session: session.save()?,
+            session: session.save(&copied)?,
+            deleted,
             page,
             ring: self.coherence.queue.ring(),
             clock: self.coherence.watches.clock(),
@@ -52,7 +58,8 @@ impl Server {
         });
         let begun = session.begin(virtiofsd::filesystem::FsOptions::empty());
         begun.map_err(|_| StateError::Unavailable("the share cannot be opened".into()))?;
-        session.restore(state.session)?;
+        let copies = state.deleted.iter().map(|file| self.restore_deleted(file));
+        let _until_held: Vec<_> = session.restore(state.session, || copies.collect())?;
         for (node, hold) in state.holds {
             if hold.has_readers && hold.reader.or(hold.writer).is_none() {
                 let opened = self.open_hold(node, FOR_READING);
@@ -72,13 +79,19 @@ impl Server {
         attached.map_err(|_| damaged())
     }
 
-    pub fn owes_subscriptions(&self) -> bool {
-        !lock(&self.owed).is_empty()
+    /// What saving and restoring have left for a file thread.
+    pub fn has_chores(&self) -> bool {
+        self.is_survey_wanted() || !lock(&self.owed).is_empty()
     }
 
-    pub fn resubscribe(&self) {
+    pub fn catch_up(&self) -> Result<(), Fault> {
         let owed = mem::take(&mut *lock(&self.owed));
         // A file that has gone has no more events.
         owed.into_iter().for_each(|node| _ = self.subscribe(node));
+        self.apply_queue()?;
+        if self.is_survey_wanted() {
+            self.survey();
+        }
+        Ok(())
     }
 }
