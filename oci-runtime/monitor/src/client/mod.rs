@@ -307,7 +307,8 @@ impl runxc_network::Vm for Client {
 fn a_command_that_the_monitor_lacks_asks_for_a_restart() {
     let (ours, monitor) = Channel::pair().unwrap();
     monitor.send(&Answer::Unsupported).unwrap();
-    let refusal = Client::over(ours).retire().unwrap_err().to_string();
+    let client = Client::new(ours, None).unwrap();
+    let refusal = client.retire().unwrap_err().to_string();
     assert!(
         refusal.ends_with("restart the container to use Retire"),
         "{refusal}"
