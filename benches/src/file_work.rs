@@ -49,7 +49,13 @@ const WORK: [(&str, &str); 10] = [
     ("rm -r", "rm -r tree system .git"),
 ];
 
-const PLACES: [(&str, &str); 2] = [("root", "/root"), ("volume", "/volume")];
+/// The column, the directory, and the value of `io.runxc.root`.
+type Place = (&'static str, &'static str, &'static str);
+const PLACES: [Place; 3] = [
+    ("root", "/root", "shared"),
+    ("private root", "/root", "private"),
+    ("volume", "/volume", "shared"),
+];
 
 pub fn run(selection: &Selection) -> Table {
     let mut table = Table::new(format!("{}, in millions", meter::unit()));
@@ -59,12 +65,12 @@ pub fn run(selection: &Selection) -> Table {
     let input = scratch();
     let source = checkout().join("benches/programs/operations.c");
     sh(MAKE_INPUTS).arg(source).current_dir(&input).run().ok();
-    let is_compared = |contender: &&Contender| matches!(contender, Ring0 | Runc);
-    for (place, dir) in PLACES {
+    for place @ (name, _, root) in PLACES {
+        let is_compared = |&&one: &&Contender| one == Ring0 || (one == Runc && root == "shared");
         for &contender in selection.contenders.iter().filter(is_compared) {
-            let column = format!("{}, {place}", contender.name());
+            let column = format!("{}, {name}", contender.name());
             selection.attempt(&column, || {
-                for (row, cost) in work_in(dir, contender, input.path()) {
+                for (row, cost) in work_in(place, contender, input.path()) {
                     if selection.wants(row) {
                         table.add(row, &column, cost / 1e6);
                     }
@@ -75,10 +81,11 @@ pub fn run(selection: &Selection) -> Table {
     table
 }
 
-fn work_in(dir: &str, contender: Contender, input: &Path) -> Vec<(&'static str, f64)> {
+fn work_in((_, dir, root): Place, contender: Contender, input: &Path) -> Vec<(&'static str, f64)> {
     let (volume, mut podman) = (scratch(), Command::new("podman"));
     podman.args(["--runtime", contender.program(), "run", "--rm", "-i"]);
     podman.args(["--cpus=1", "--network=none"]);
+    podman.arg(format!("--annotation=io.runxc.root={root}"));
     podman.args(["/usr", "/lib", "/lib64"].map(|path| format!("--volume={path}:{path}:ro")));
     podman.arg(format!("--volume={}:/input:ro", input.display()));
     podman.arg(format!("--volume={}:/volume", volume.path().display()));

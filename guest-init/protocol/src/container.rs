@@ -14,7 +14,7 @@ pub struct Container {
     pub read_only_root: bool,
     /// OCI's `rootfsPropagation`.
     pub root_propagation: Option<String>,
-    /// All of the spec's mounts, in its order.
+    /// All of the spec's mounts, in its order, and then any [private root](Self::private_root).
     pub mounts: Vec<Mount>,
     /// Nodes beyond the standard ones. They name the guest kernel's devices.
     pub devices: Vec<Device>,
@@ -32,6 +32,27 @@ pub struct Container {
     /// The argument of personality(2). Applies to `Exec` too.
     pub personality: Option<u32>,
     pub process: Process,
+}
+
+impl Container {
+    /// The last of its mounts, if that keeps the root's changes in the VM.
+    pub fn private_root(&self) -> Option<&Mount> {
+        self.mounts.last().filter(|mount| mount.destination == "/")
+    }
+}
+
+impl Mount {
+    /// Keeps the root's changes in the VM's memory: so many bytes, or half of it.
+    pub fn private_root(size: Option<u64>) -> Self {
+        Self {
+            destination: "/".into(),
+            source: MountSource::Kernel {
+                fs_type: "overlay".into(),
+                source: "overlay".into(),
+            },
+            options: Vec::from_iter(size.map(|size| format!("size={size}"))),
+        }
+    }
 }
 
 /// Where a container's namespace comes from.

@@ -139,7 +139,9 @@ fn list(pids: &[i32]) -> Vec<(String, PathBuf)> {
             files.entry(file).or_insert_with(link);
         }
     }
-    let is_the_hosts = |link: &Path| statfs(link).is_ok_and(|s| s.f_type == libc::FUSE_SUPER_MAGIC);
+    // Most files of a private root are the host's too.
+    let kinds = [libc::FUSE_SUPER_MAGIC, libc::OVERLAYFS_SUPER_MAGIC];
+    let is_the_hosts = |link: &Path| statfs(link).is_ok_and(|s| kinds.contains(&s.f_type));
     let all = files.into_values();
     all.filter(|(_, link)| is_the_hosts(link)).collect()
 }

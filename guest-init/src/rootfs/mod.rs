@@ -8,6 +8,7 @@ mod devices;
 mod mounts;
 mod options;
 mod paths;
+mod private;
 mod shared_tmpfs;
 
 use std::os::fd::OwnedFd;
@@ -53,14 +54,19 @@ pub fn enter(spec: &Container, shared: &SharedTmpfs, open_terminal: OpenTerminal
     let outer_root = open(Path::new("/"))?;
     let tree = open(&Path::new(SHARE).join(&spec.root)).context("open the container's root")?;
     let mut pending = Vec::new();
-    for mount in &spec.mounts {
+    let private_root = spec.private_root();
+    for mount in &spec.mounts[..spec.mounts.len() - usize::from(private_root.is_some())] {
         if !is_out_of_reach(&tree, &destination(mount)) {
             pending
                 .push(Pending::new(mount, &tree, shared).with_context(|| mounts::failure(mount))?);
         }
     }
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
-    move_mount(clone_mount(&tree)?, "", CWD, NEXT_ROOT, flags)?;
+    if let Some(mount) = private_root {
+        private::attach(&tree, &mount.options).context("make the root private")?;
+    } else {
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
+        move_mount(clone_mount(&tree)?, "", CWD, NEXT_ROOT, flags)?;
+    }
     chdir(NEXT_ROOT)?;
     chroot(".")?;
 

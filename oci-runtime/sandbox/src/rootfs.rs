@@ -197,7 +197,8 @@ impl Tree {
         self.mask_host_interfaces(warn)
             .context("cannot check the mounts in the volumes")?;
         let share = || {
-            let read_only_root = guest.read_only_root.then_some(&self.root);
+            let is_read_only = guest.read_only_root || guest.private_root().is_some();
+            let read_only_root = is_read_only.then_some(&self.root);
             for mount in self.covers.iter().chain(read_only_root) {
                 mount::make_read_only(mount, Depth::Top)?;
             }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use runxc_error::{Error, Result};
+use runxc_protocol::Mount;
 use runxc_vmm::CpuModel;
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +45,8 @@ pub struct Annotations {
     max_memory: Option<String>,
     tenant: Option<String>,
     volume_writes: Option<String>,
+    root: Option<String>,
+    root_size: Option<String>,
 }
 
 impl Annotations {
@@ -59,6 +62,15 @@ impl Annotations {
                 VOLUME_WRITES => (
                     &mut parsed.volume_writes,
                     one_of(value, &["queued", "sync"]),
+                ),
+                ROOT => (&mut parsed.root, one_of(value, &["shared", "private"])),
+                ROOT_SIZE => (
+                    &mut parsed.root_size,
+                    such_as(
+                        value,
+                        parse_size(value).is_some_and(|size| size > 0),
+                        "512m",
+                    ),
                 ),
                 CPU => (&mut parsed.cpu, one_of(value, &CpuModel::NAMES)),
                 MAX_CPUS => (
@@ -169,6 +181,19 @@ impl Annotations {
             }
         }
         Ok(())
+    }
+
+    /// The mount that keeps the root's changes in the VM, if they are to stay there.
+    pub fn private_root(&self) -> Result<Option<Mount>> {
+        let size = self.root_size.as_deref().and_then(parse_size);
+        match (self.root.as_deref(), size) {
+            (Some("private"), _) => Ok(Some(Mount::private_root(size))),
+            (_, None) => Ok(None),
+            _ => Err(Error::invalid(
+                format!("annotation {ROOT_SIZE}"),
+                format!("it needs {ROOT}=private"),
+            )),
+        }
     }
 
     pub fn wants_synchronous_volumes(&self) -> bool {

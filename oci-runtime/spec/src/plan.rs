@@ -109,6 +109,7 @@ impl Plan {
         if options.wants_synchronous_volumes() {
             mounts.make_volumes_synchronous();
         }
+        mounts.guest.extend(options.private_root()?);
         for device in items(linux.devices()) {
             mounts.devices.push(devices::for_guest(device)?);
         }

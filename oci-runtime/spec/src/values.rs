@@ -8,11 +8,13 @@ pub const MAX_CPUS: &str = "io.runxc.max-cpus";
 pub const MAX_MEMORY: &str = "io.runxc.max-memory";
 pub const MERGE: &str = "io.runxc.merge-pages";
 pub const MODE: &str = "io.runxc.mode";
+pub const ROOT: &str = "io.runxc.root";
+pub const ROOT_SIZE: &str = "io.runxc.root-size";
 pub const SECCOMP: &str = "io.runxc.seccomp";
 pub const VOLUME_WRITES: &str = "io.runxc.volume-writes";
 
 /// Every annotation that runxc accepts under its prefix.
-pub const ANNOTATIONS: [&str; 10] = [
+pub const ANNOTATIONS: [&str; 12] = [
     ABOM,
     BOOT,
     CPU,
@@ -21,6 +23,8 @@ pub const ANNOTATIONS: [&str; 10] = [
     MAX_MEMORY,
     MERGE,
     MODE,
+    ROOT,
+    ROOT_SIZE,
     SECCOMP,
     VOLUME_WRITES,
 ];

@@ -14,6 +14,7 @@ mod leftovers;
 mod mounts;
 mod network;
 mod pods;
+mod private_root;
 mod queued_writes;
 mod randomness;
 mod resolver;
