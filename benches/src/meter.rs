@@ -77,7 +77,7 @@ pub fn measure<T>(work: impl FnOnce() -> T) -> (T, Cost) {
     (result, cost)
 }
 
-/// A guest does not cache a file that has just changed. An image's files have long been at rest.
+/// A guest soon asks again about a file that has just changed. An image's files have long been at rest.
 pub fn let_files_settle() {
     std::thread::sleep(Duration::from_secs(3));
 }

@@ -14,7 +14,7 @@ type Operation = (&'static str, &'static str, u64);
 /// gVisor takes this many times fewer, or it would take hours.
 const RUNSC_DIVISOR: u64 = 100;
 
-/// By then the guest must ask the host about each file again.
+/// By then the host no longer holds the files open for the guest.
 const AFTER_A_PAUSE: &str = "read it again after a pause, per file";
 
 pub const SYSTEM_CALLS: [Operation; 7] = [
@@ -68,7 +68,7 @@ fn compare(
                     Contender::Runsc => meter::scaled(count).div_ceil(RUNSC_DIVISOR).max(10),
                     _ => meter::scaled(count),
                 };
-                // A guest keeps a file open from its second use.
+                // These fill the caches, and are not counted.
                 for _ in 0..2 {
                     repeat(&mut program, name, count);
                 }

@@ -91,7 +91,7 @@ impl Launch {
 }
 
 /// All but those of faults, whose handlers would otherwise be skipped.
-pub fn block_signals() {
+fn block_signals() {
     let mut signals = MaybeUninit::uninit();
     // SAFETY: sigfillset initialises the set before the other calls use it.
     unsafe {

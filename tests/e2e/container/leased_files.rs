@@ -41,7 +41,7 @@ fn a_leased_file_shows_each_change_at_once_and_can_be_locked(runtime: Runtime) {
         program.send(&format!("{verb} /data/{name}\n")).unwrap();
         program.line().unwrap()
     };
-    // A file that has just changed is not cached.
+    // A file that has just changed has only a short lease.
     sleep(Duration::from_secs(3));
 
     for (name, change) in changes {

@@ -39,7 +39,7 @@ pub struct Client {
     ended: OnceLock<VmExit>,
     /// Where the monitor listens, and the time limit. Without it, the features came with a hold.
     socket: Option<(PathBuf, Duration)>,
-    features: OnceLock<Features>,
+    features: Features,
     guest_features: OnceLock<protocol::Features>,
 }
 
@@ -55,9 +55,11 @@ pub struct Hold {
 
 impl From<Hold> for Client {
     fn from(hold: Hold) -> Self {
-        let client = Self::over(hold.channel);
+        let client = Self {
+            features: Features::from_bits_truncate(hold.features),
+            ..Self::over(hold.channel)
+        };
         client.note_last_words(hold.last_words);
-        (client.features).get_or_init(|| Features::from_bits_truncate(hold.features));
         client
     }
 }
@@ -129,7 +131,7 @@ impl Client {
             last_words: OnceLock::new(),
             ended: OnceLock::new(),
             socket: None,
-            features: OnceLock::new(),
+            features: Features::empty(),
             guest_features: OnceLock::new(),
         }
     }
@@ -148,7 +150,7 @@ impl Client {
     /// Exchanges a `Hello` with the monitor.
     fn features(&self) -> Result<Features> {
         let Some((socket, limit)) = &self.socket else {
-            return Ok(self.features.get().copied().unwrap_or(Features::empty()));
+            return Ok(self.features);
         };
         let (other, features) = (Self::connect(socket, *limit)?, Features::all().bits());
         match other.command(&Command::Hello { features }, None) {
