@@ -6,10 +6,11 @@ use runxc_tests::*;
 
 use super::{both_cpus, with_tmpfs};
 
-const PROGRAMS: [&str; 8] = [
+const PROGRAMS: [&str; 9] = [
     "libos_stack",
     "libos_faults",
     "libos_signals",
+    "libos_crossings",
     "libos_processes_glibc",
     "libos_processes_musl",
     "libos_observers",

@@ -106,6 +106,20 @@ static void hlt(void)
 	}
 }
 
+static void hlt_in_execute_only_code(void)
+{
+	unsigned char *code = map(PAGE, PROT_READ | PROT_WRITE);
+
+	memcpy(code, (unsigned char[]){ 0xf4, 0xc3 }, 2);
+	CHECK(!mprotect(code, PAGE, PROT_EXEC));
+	handle(SIGSEGV, record, 0);
+	if (!sigsetjmp(recovery, 1)) {
+		((void (*)(void))code)();
+		CHECK(!"faulted");
+	}
+	CHECK(seen_ip == (greg_t)code && seen.si_code == SI_KERNEL);
+}
+
 /* Interrupts keep arriving after a byte that looks like HLT, and two that look like INT. */
 static void lookalikes_do_not_fault(void)
 {
@@ -160,6 +174,6 @@ static void popf_with_made_up_flags(void)
 }
 
 MAIN(CASE(null_and_unmapped), CASE(protections), CASE(wild_jumps), CASE(past_end_of_file),
-     CASE(bad_instructions), CASE(invalid_opcodes), CASE(hlt), CASE(lookalikes_do_not_fault),
+     CASE(bad_instructions), CASE(invalid_opcodes), CASE(hlt), CASE(hlt_in_execute_only_code), CASE(lookalikes_do_not_fault),
      CASE(software_interrupts), CASE(kernel_refuses_bad_pointers), CASE(vsyscall_page),
      CASE(popf_with_made_up_flags))
