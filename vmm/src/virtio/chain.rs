@@ -14,7 +14,7 @@ use crate::pages::PageSet;
 const DESCRIPTOR_LEN: usize = size_of::<Descriptor>();
 /// With indirect descriptors a chain may be longer than its queue. This is also
 /// as many as readv(2) takes.
-const MAX_CHAIN: usize = 1024;
+pub const MAX_CHAIN: usize = 1024;
 
 /// Where a queue's descriptors are.
 #[derive(Clone, Copy)]

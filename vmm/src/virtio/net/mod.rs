@@ -1,15 +1,20 @@
 //! virtio-net on a tap, in a slot that may be empty.
 
 mod checksum;
+mod receive;
 mod tap;
 #[cfg(test)]
 mod tests;
+
+use std::fs::File;
 
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 use vmm_sys_util::epoll::EventSet;
 
+use self::receive::Receiver;
+use super::buffers::Buffers;
 use super::{Device, Fault, Model, QUEUE_SIZE, Queues, Watcher};
 use crate::config::Nic;
 use crate::error::{During, Error};
@@ -34,22 +39,20 @@ const HEADER_LEN: usize = size_of::<virtio_net_hdr_v1>();
 const BUFFER_COUNT: std::ops::Range<usize> = 10..12;
 /// The header, Ethernet with a VLAN tag, and the largest IPv6 packet.
 const MAX_PACKET: usize = HEADER_LEN + 18 + 40 + 0xffff;
+/// Up to this length, a copy costs less than a list of the guest's buffers.
+const SMALL_PACKET: usize = 512;
 
 pub struct Net {
     watcher: Watcher,
     link: Option<Link>,
+    outgoing: [u8; SMALL_PACKET],
 }
 
 struct Link {
     nic: Nic,
-    readable: bool,
     /// The features for which the tap is set up.
     offloads: Option<u64>,
-    incoming: Vec<u8>,
-    /// The length of a packet in `incoming` that waits for the guest's buffers.
-    waiting: Option<usize>,
-    /// A copy, so that the guest cannot change a packet once it is checked.
-    outgoing: Vec<u8>,
+    receiver: Receiver,
 }
 
 /// A packet that waited is lost, as on any network. The tap and its address are the new host's.
@@ -66,6 +69,7 @@ impl Net {
         Self {
             watcher,
             link: None,
+            outgoing: [0; SMALL_PACKET],
         }
     }
 
@@ -83,11 +87,8 @@ impl Net {
             .during("watch the tap")?;
         self.link = Some(Link {
             nic,
-            readable: true,
             offloads: None,
-            incoming: vec![0; MAX_PACKET],
-            waiting: None,
-            outgoing: vec![0; MAX_PACKET],
+            receiver: Receiver::new(),
         });
         Ok(())
     }
@@ -104,76 +105,25 @@ impl Net {
     }
 }
 
-impl Link {
-    fn transmit(&mut self, len: usize) {
-        let packet = &self.outgoing[..len];
-        if checksum::spares_the_sender(packet) {
-            // The tap refuses a malformed packet, or any while it is down.
-            let _ = rustix::io::write(&self.nic.tap, packet);
-        }
+/// The headers go from a copy, so that the guest cannot change them once they are checked.
+fn transmit(tap: &File, packet: &mut Buffers, copy: &mut [u8; SMALL_PACKET]) {
+    if packet.len() > MAX_PACKET {
+        return;
     }
-
-    fn receive(&mut self, queues: &mut Queues) -> Result<(), Fault> {
-        loop {
-            if self.waiting.is_none() && self.readable {
-                let read = rustix::io::read(&self.nic.tap, &mut self.incoming[..]);
-                self.waiting = read
-                    .ok()
-                    .filter(|len| (HEADER_LEN..=MAX_PACKET).contains(len));
-                self.readable = self.waiting.is_some();
-            }
-            match self.waiting {
-                Some(len) if deliver(&mut self.incoming[..len], queues)? => self.waiting = None,
-                _ => return Ok(()),
-            }
-        }
+    let len = packet.read(copy);
+    let front = &mut copy[..len];
+    if !checksum::spares_the_sender(front) {
+        return;
     }
-}
-
-/// False if the packet must wait for more buffers. One that could never fit is dropped.
-fn deliver(packet: &mut [u8], queues: &mut Queues) -> Result<bool, Fault> {
-    match &mut queues.pop(RX)? {
-        Some(chain) if chain.writable.len() >= packet.len() => {
-            packet[BUFFER_COUNT].copy_from_slice(&1u16.to_le_bytes());
-            let written = chain.writable.write(packet);
-            queues.push(RX, chain.head, written).map(|()| true)
-        }
-        first => {
-            queues.put_back(RX, usize::from(first.is_some()));
-            deliver_in_parts(packet, queues)
-        }
-    }
-}
-
-fn deliver_in_parts(packet: &mut [u8], queues: &mut Queues) -> Result<bool, Fault> {
-    let most = if queues.features() & MERGE_BUFFERS != 0 {
-        queues.size(RX).max(1)
+    // The tap refuses a malformed packet, or any while it is down.
+    if packet.len() == 0 {
+        let _ = rustix::io::write(tap, front);
     } else {
-        1
-    };
-    let (mut chains, mut room) = (Vec::new(), 0);
-    while room < packet.len() {
-        let hopeless = chains.len() == most;
-        let Some(chain) = (if hopeless { None } else { queues.pop(RX)? }) else {
-            queues.put_back(RX, chains.len());
-            return Ok(hopeless);
-        };
-        if chain.writable.len() < HEADER_LEN {
-            return Err(Fault::Short);
-        }
-        room += chain.writable.len();
-        chains.push(chain);
+        let mut whole = Buffers::default();
+        whole.append(front.into());
+        packet.slices().for_each(|slice| whole.append(*slice));
+        let _ = whole.write_to(tap, MAX_PACKET);
     }
-    packet[BUFFER_COUNT].copy_from_slice(&(chains.len() as u16).to_le_bytes());
-    let mut rest = &*packet;
-    let mut used = Vec::new();
-    for chain in &mut chains {
-        let written = chain.writable.write(rest);
-        rest = &rest[written..];
-        used.push((chain.head, written));
-    }
-    queues.push_all(RX, &used)?;
-    Ok(true)
 }
 
 impl Device for Net {
@@ -204,19 +154,14 @@ impl Device for Net {
 
     fn ready(&mut self, _: u32, _: EventSet) {
         if let Some(link) = &mut self.link {
-            link.readable = true;
+            link.receiver.readable = true;
         }
     }
 
     fn process(&mut self, queues: &mut Queues) -> Result<(), Fault> {
         while let Some(chain) = &mut queues.pop_output(TX)? {
-            if let Some(link) = self
-                .link
-                .as_mut()
-                .filter(|_| chain.readable.len() <= MAX_PACKET)
-            {
-                let len = chain.readable.read(&mut link.outgoing);
-                link.transmit(len);
+            if let Some(link) = &self.link {
+                transmit(&link.nic.tap, &mut chain.readable, &mut self.outgoing);
             }
             queues.push(TX, chain.head, 0)?;
         }
@@ -227,7 +172,7 @@ impl Device for Net {
             // Without offloads the host finishes each frame itself, which is only slower.
             let _ = tap::set_offloads(&link.nic.tap, queues.features());
         }
-        link.receive(queues)
+        link.receiver.receive(&link.nic.tap, queues)
     }
 
     fn save(&self) -> Result<Saved, StateError> {

@@ -93,6 +93,35 @@ fn a_large_frame_waits_for_enough_buffers_and_comes_whole() {
 }
 
 #[test]
+fn a_run_of_large_frames_takes_only_the_buffers_that_it_fills() {
+    let mut driver = slot();
+    let wire = plug(&driver);
+    driver.start(MERGE_BUFFERS);
+    for _ in 0..60 {
+        driver.offer(RX, &[], &[96, 4000]);
+    }
+    let lengths = [9000, MAX_PACKET, 8192, 20_000, 100, 9000, 9000];
+    let packet = |len: usize| {
+        (0..len)
+            .map(|at| (at % 251 + len) as u8)
+            .collect::<Vec<_>>()
+    };
+    for batch in lengths.chunks(4) {
+        for &len in batch {
+            wire.send(&packet(len)).unwrap();
+        }
+        driver.settle().unwrap();
+        for &len in batch {
+            let (mut expected, parts) = (packet(len), len.div_ceil(4096));
+            expected[BUFFER_COUNT].copy_from_slice(&[parts as u8, 0]);
+            let received = (0..parts).flat_map(|_| driver.take(RX).unwrap());
+            assert!(received.eq(expected), "{len}");
+        }
+        assert_eq!(driver.take(RX), None);
+    }
+}
+
+#[test]
 fn a_frame_that_can_never_fit_does_not_block_the_next() {
     let mut driver = slot();
     let wire = plug(&driver);
