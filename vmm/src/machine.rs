@@ -10,7 +10,7 @@ use kvm_ioctls::VmFd;
 use crate::bus::Bus;
 use crate::config::{Config, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Share, Vsock};
 use crate::console::Console;
-use crate::cpu::{Vcpu, features};
+use crate::cpu::{Vcpu, features, policy};
 use crate::doorbells::Doorbells;
 use crate::error::{During, Error};
 use crate::exit::{Ending, ExitReason};
@@ -68,6 +68,7 @@ impl Machine {
         config.paging.apply(&memory)?;
         let kvm = host::adopt(config.kvm);
         let vm = host::create_vm(&kvm)?;
+        policy::apply(&vm)?;
         // SAFETY: a vCPU runs only with a `Bus`, which holds the memory.
         unsafe { memory::register(&memory, &vm, false) }?;
         // No PIT: the guest has kvm-clock and the TSC deadline timer.

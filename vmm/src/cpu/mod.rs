@@ -3,6 +3,7 @@
 mod cpuid;
 pub mod features;
 mod halt_exits;
+pub mod policy;
 pub mod registers;
 mod retries;
 mod saved;
@@ -33,6 +34,7 @@ pub struct Vcpu {
     fd: VcpuFd,
     cpuid: Vec<kvm_cpuid_entry2>,
     tsc_khz: u32,
+    scales_tsc: bool,
     halt_exits: Option<HaltExits>,
     /// Those before it was restored, which the guest has counted too.
     earlier_halts: u32,
@@ -49,6 +51,7 @@ impl Vcpu {
             cpuid: Vec::new(),
             // KVM gives none where the counter is unsteady.
             tsc_khz: fd.get_tsc_khz().unwrap_or(0),
+            scales_tsc: vm.check_extension(kvm_ioctls::Cap::TscControl),
             halt_exits: HaltExits::open(&fd),
             earlier_halts: 0,
             retries: Retries::default(),

@@ -108,7 +108,8 @@ impl Vcpu {
             return unfit(reason);
         }
         if identity.tsc_khz != self.tsc_khz {
-            if self.fd.set_tsc_khz(identity.tsc_khz).is_ok() {
+            let is_exact = can_run_tsc_at(identity.tsc_khz, self.tsc_khz, self.scales_tsc);
+            if is_exact && self.fd.set_tsc_khz(identity.tsc_khz).is_ok() {
                 self.tsc_khz = identity.tsc_khz;
             } else if features::has_invariant_tsc(&identity.cpuid) {
                 return unfit(format!(
@@ -201,4 +202,20 @@ pub(super) fn one_msr(index: u32, data: u64) -> io::Result<Msrs> {
         ..Default::default()
     };
     Msrs::from_entries(&[entry]).map_err(io::Error::other)
+}
+
+/// Without scaling KVM also accepts any faster rate, and fakes it by jumps at each VM exit.
+fn can_run_tsc_at(wanted_khz: u32, own_khz: u32, scales: bool) -> bool {
+    /// KVM leaves so small a difference to the guest's NTP.
+    const TOLERANCE_PPM: u64 = 250;
+    scales
+        || u64::from(wanted_khz.abs_diff(own_khz)) * 1_000_000 <= u64::from(own_khz) * TOLERANCE_PPM
+}
+
+#[test]
+fn without_scaling_a_faster_rate_is_refused_like_a_slower_one() {
+    let rates = [1_900_000, 1_999_600, 2_000_500, 2_000_501, 3_000_000];
+    let fits = |scales| rates.map(|wanted| can_run_tsc_at(wanted, 2_000_000, scales));
+    assert_eq!(fits(false), [false, true, true, false, false]);
+    assert_eq!(fits(true), [true; 5]);
 }

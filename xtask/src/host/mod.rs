@@ -148,11 +148,6 @@ pub fn enter(entry: Entry) -> Result<u8> {
     } else {
         "emulated"
     };
-    if count_instructions {
-        // A vCPU that polls before it sleeps would have its idle time counted as work.
-        let no_polling = r#"echo 0 >/sys/module/kvm/parameters/halt_poll_ns && exec "$@""#;
-        argv.splice(..0, ["/bin/sh", "-c", no_polling, "sh"].map(Into::into));
-    }
     argv.push(format!("RUNXC_CLOCK={clock}").into());
     argv.extend(command);
     testbed::run(
