@@ -3,10 +3,10 @@
 use runxc_tests::Container;
 use runxc_tests::workloads::{Balancer, Cluster, Connection, NGINX};
 
+use crate::generators::wrk;
 use crate::meter;
 use crate::operations::{SYSTEM_CALLS, repeat};
 use crate::selection::Selection;
-use crate::servers::wrk;
 use crate::table::Table;
 
 const BALANCED: &str = "three nginx behind a balancer";

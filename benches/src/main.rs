@@ -5,6 +5,7 @@ mod chart;
 mod contender;
 mod file_work;
 mod functions;
+mod generators;
 mod huge_pages;
 mod kernels;
 mod memory;

@@ -4,12 +4,27 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
 
 pub struct Cost {
     /// Nanoseconds, or instructions.
     pub amount: f64,
     /// Of all this machine's VMs, if debugfs tells.
     pub exits: Option<f64>,
+    /// The part of `amount` that is not in the programs that the work ran. Only a count can tell.
+    pub without_children: Option<f64>,
+}
+
+impl Cost {
+    fn combine(&self, other: &Self, each: impl Fn(f64, f64) -> f64) -> Self {
+        let both = |a: Option<f64>, b| a.zip(b).map(|(a, b)| each(a, b));
+        Self {
+            amount: each(self.amount, other.amount),
+            exits: both(self.exits, other.exits),
+            without_children: both(self.without_children, other.without_children),
+        }
+    }
 }
 
 fn clock() -> Option<String> {
@@ -67,11 +82,15 @@ pub fn method() -> Result<String> {
 
 pub fn measure<T>(work: impl FnOnce() -> T) -> (T, Cost) {
     let (exits_before, idle_before) = (exits(), idle_nanoseconds());
+    let children_before = children_nanoseconds();
     let start = Instant::now();
     let result = work();
     let elapsed = start.elapsed().as_nanos() as f64;
+    let amount = elapsed - (idle_nanoseconds() - idle_before);
+    let children = children_nanoseconds() - children_before;
     let cost = Cost {
-        amount: elapsed - (idle_nanoseconds() - idle_before),
+        amount,
+        without_children: counts_instructions().then_some(amount - children),
         exits: exits().zip(exits_before).map(|(now, then)| now - then),
     };
     (result, cost)
@@ -88,10 +107,7 @@ pub fn per_operation(rounds: usize, mut work: impl FnMut() -> f64) -> Vec<Cost> 
     work();
     let round = |_| {
         let (count, cost) = measure(&mut work);
-        Cost {
-            amount: cost.amount / count,
-            exits: cost.exits.map(|exits| exits / count),
-        }
+        cost.combine(&cost, |total, _| total / count)
     };
     (0..rounds).map(round).collect()
 }
@@ -106,11 +122,7 @@ pub fn per_further_operation(
     work(many);
     let round = |_| {
         let [(few, short), (many, long)] = [few, many].map(|count| measure(|| work(count)));
-        let each = |long, short| (long - short) / (many - few);
-        Cost {
-            amount: each(long.amount, short.amount),
-            exits: (long.exits.zip(short.exits)).map(|(long, short)| each(long, short)),
-        }
+        long.combine(&short, |long, short| (long - short) / (many - few))
     };
     (0..rounds).map(round).collect()
 }
@@ -128,6 +140,11 @@ pub fn available_mib() -> f64 {
 fn exits() -> Option<f64> {
     let text = fs::read_to_string("/sys/kernel/debug/kvm/exits").ok()?;
     text.trim().parse().ok()
+}
+
+fn children_nanoseconds() -> f64 {
+    let usage = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap();
+    (usage.user_time() + usage.system_time()).num_nanoseconds() as f64
 }
 
 /// The testbed's clock also advances while its one CPU sleeps.

@@ -1,78 +1,114 @@
 //! Servers under their usual load generators, and bulk TCP. The client's cost is included.
 
-use runxc_tests::workloads::{MEMCACHED, NGINX, REDIS, Service};
-use runxc_tests::{Container, Network, Run};
+use runxc_tests::workloads::{MEMCACHED, NGINX, NODE, POSTGRESQL, REDIS, Server, Service};
+use runxc_tests::{Container, Network};
 
 use crate::contender::{Contender, with_netstack};
+use crate::generators;
 use crate::meter::{self, Cost};
 use crate::selection::Selection;
 use crate::table::Table;
 
-const REQUESTS: u64 = 10_000;
 /// Enough to open every connection.
 const FEW_REQUESTS: u64 = 640;
-const TCP_KIB: u64 = 32 * 1024;
-const TCP_ROW: &str = "TCP into the container, per KiB";
+const LONE_REQUESTS: u64 = 300;
 const RUNSC_HOST: &str = "runsc-hostnet";
 
 /// Loads a server from 64 connections, and returns the number of requests that it answered.
 #[derive(Clone, Copy)]
 enum Generator {
     Timed(fn(&Network) -> f64),
-    /// Its start is left out. That of memcaslap costs more than 10,000 requests.
-    Counted(fn(&Network, u64) -> f64),
+    /// With how many requests. Its start is left out: that of memcaslap costs more than they do.
+    Counted(fn(&Server, u64) -> f64, u64),
 }
+use Generator::*;
 
 impl Generator {
-    fn measure(self, rounds: usize, network: &Network) -> Vec<Cost> {
+    fn measure(self, rounds: usize, server: &Server) -> Vec<Cost> {
         match self {
-            Self::Timed(load) => meter::per_operation(rounds, || load(network)),
-            Self::Counted(load) => {
-                let counts = [FEW_REQUESTS, meter::scaled(REQUESTS)];
-                meter::per_further_operation(rounds, counts, |count| load(network, count))
+            Timed(load) => meter::per_operation(rounds, || load(&server.network)),
+            Counted(load, requests) => {
+                let counts = [FEW_REQUESTS, meter::scaled(requests)];
+                meter::per_further_operation(rounds, counts, |count| load(server, count))
             }
         }
     }
 }
 
+const LOADS: [(&Service, Generator); 5] = [
+    (&NGINX, Timed(generators::wrk)),
+    (&REDIS, Counted(generators::redis_benchmark, 10_000)),
+    (&MEMCACHED, Counted(generators::memcaslap, 10_000)),
+    (&POSTGRESQL, Counted(generators::pgbench, 2_560)),
+    (&NODE, Timed(generators::wrk)),
+];
+
+const INSIDE: &str = "redis and its client in one container";
+
+const TRANSFERS: [(&str, &[&str]); 2] = [
+    ("TCP into the container, per KiB", &[]),
+    ("TCP out of the container, per KiB", &["--reverse"]),
+];
+
 pub fn run(selection: &Selection) -> Vec<Table> {
+    let unit = meter::unit();
     let mut results = Results {
-        costs: Table::new(format!("{} per request", meter::unit())),
+        costs: Table::new(format!("{unit} per request")),
+        servers: Table::new(format!("{unit} per request, without the client")),
+        latencies: Table::new(format!("{unit} until a lone request is answered")),
         exits: Table::new("VM exits per request"),
     };
-    let loads: [(&'static Service, Generator); 3] = [
-        (&NGINX, Generator::Timed(wrk)),
-        (&REDIS, Generator::Counted(redis_benchmark)),
-        (&MEMCACHED, Generator::Counted(memcaslap)),
-    ];
     for column in selection.contenders.iter().flat_map(Column::all_of) {
-        for (service, generator) in loads {
-            if selection.wants(service.name) {
-                selection.attempt(&format!("{} on {}", service.name, column.name), || {
-                    let server = service.start(column.container());
-                    let costs = generator.measure(column.rounds(), &server.network);
-                    results.add(service.name, &column, costs);
+        let mut attempt = |row: &str, measure: &dyn Fn(&mut Results)| {
+            if selection.wants(row) {
+                selection.attempt(&format!("{row} on {}", column.name), || {
+                    measure(&mut results)
                 });
             }
+        };
+        for (service, generator) in LOADS {
+            attempt(service.name, &|results| {
+                let mut server = service.start(column.container());
+                let costs = generator.measure(column.rounds(), &server);
+                results.add(service.name, &column, costs);
+                results.add_latencies(service.name, &column, &mut server);
+            });
         }
+        attempt(INSIDE, &|results| {
+            let generator = Counted(generators::redis_benchmark_inside, 10_000);
+            let mut costs = generator.measure(column.rounds(), &REDIS.start(column.container()));
+            // Whether the client is a child of ours depends on the runtime.
+            costs
+                .iter_mut()
+                .for_each(|cost| cost.without_children = None);
+            results.add(INSIDE, &column, costs);
+        });
         // iperf3 loses its control connection to a server under Debian 12's runsc.
-        if selection.wants(TCP_ROW) && column.name != RUNSC_HOST {
-            selection.attempt(&format!("TCP on {}", column.name), || {
-                let network = Network::create();
-                let container = column.container();
-                let container = container.namespace("network", network.server_namespace());
-                let container = container.args(&["iperf3", "--server", "--forceflush"]);
-                let mut server = container.spawn();
-                let mut runs = 1..;
-                let costs = meter::per_operation(column.rounds(), || {
-                    server.wait_for(&format!("(test #{})", runs.next().unwrap()));
-                    iperf(&network)
-                });
-                results.add(TCP_ROW, &column, costs);
+        for (row, options) in TRANSFERS.into_iter().filter(|_| column.name != RUNSC_HOST) {
+            attempt(row, &|results| {
+                results.add(row, &column, transfer(&column, options));
             });
         }
     }
-    vec![results.costs, results.exits]
+    vec![
+        results.costs,
+        results.servers,
+        results.latencies,
+        results.exits,
+    ]
+}
+
+fn transfer(column: &Column, options: &[&str]) -> Vec<Cost> {
+    let network = Network::create();
+    let container = column.container();
+    let container = container.namespace("network", network.server_namespace());
+    let container = container.args(&["iperf3", "--server", "--forceflush"]);
+    let mut server = container.spawn();
+    let mut runs = 1..;
+    meter::per_operation(column.rounds(), || {
+        server.wait_for(&format!("(test #{})", runs.next().unwrap()));
+        generators::iperf(&network, options)
+    })
 }
 
 struct Column {
@@ -106,6 +142,8 @@ impl Column {
 
 struct Results {
     costs: Table,
+    servers: Table,
+    latencies: Table,
     exits: Table,
 }
 
@@ -113,48 +151,23 @@ impl Results {
     fn add(&mut self, row: &str, column: &Column, costs: Vec<Cost>) {
         for cost in costs {
             self.costs.add(row, column.name, cost.amount);
+            if let Some(amount) = cost.without_children {
+                self.servers.add(row, column.name, amount);
+            }
             if let Some(exits) = cost.exits.filter(|_| column.contender.is_runxc()) {
                 self.exits.add(row, column.name, exits);
             }
         }
     }
-}
 
-pub fn wrk(network: &Network) -> f64 {
-    let mut wrk = network.client("wrk");
-    wrk.args(["--threads=1", "--connections=64", "--timeout=60"]);
-    wrk.arg(format!("--duration={}", meter::scaled(1)));
-    let report = wrk.arg(format!("http://{}/0", Network::SERVER)).run().ok();
-    let is_clean = !report.contains("Non-2xx") && !report.contains("Socket errors");
-    let total = report.lines().find(|line| line.contains(" requests in "));
-    let total = total.and_then(|line| meter::number(line, ""));
-    total.filter(|_| is_clean).expect(&report)
-}
-
-fn redis_benchmark(network: &Network, requests: u64) -> f64 {
-    let each = requests / 2;
-    let mut client = network.client("redis-benchmark");
-    client.args(["-h", Network::SERVER, "-c", "64", "-q", "-t", "set,get"]);
-    client.args(["-n", &each.to_string()]).run().ok();
-    2.0 * each as f64
-}
-
-fn memcaslap(network: &Network, requests: u64) -> f64 {
-    let mut client = network.client("memcaslap");
-    client.args(["--threads=1", "--concurrency=64", "--win_size=1k"]);
-    client.arg(format!("--servers={}:{}", Network::SERVER, MEMCACHED.port));
-    client.arg(format!("--execute_number={requests}"));
-    let report = client.arg("--fixed_size=100").run().ok();
-    let count = |name| meter::number(&report, name).expect(&report);
-    assert!(!report.contains("ERROR"), "{report}");
-    count("cmd_get") + count("cmd_set")
-}
-
-fn iperf(network: &Network) -> f64 {
-    let mut client = network.client("iperf3");
-    client.args(["--json", "--client", Network::SERVER, "--bytes"]);
-    let size = format!("{}K", meter::scaled(TCP_KIB));
-    let report = client.arg(size).run().json();
-    let received = report["end"]["sum_received"]["bytes"].as_f64();
-    received.unwrap_or_else(|| panic!("iperf3: {}", report["error"])) / 1024.0
+    fn add_latencies(&mut self, row: &str, column: &Column, server: &mut Server) {
+        let mut clients = server.connect(1);
+        server.time(&mut clients, LONE_REQUESTS / 10);
+        let mut times = server.time(&mut clients, meter::scaled(LONE_REQUESTS));
+        times.sort();
+        for percentile in [50, 99] {
+            let time = times[times.len() * percentile / 100].as_nanos() as f64;
+            (self.latencies).add(&format!("{row}, p{percentile}"), column.name, time);
+        }
+    }
 }

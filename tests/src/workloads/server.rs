@@ -96,6 +96,18 @@ impl Server {
         self.expect(results.into_iter().collect::<io::Result<()>>());
     }
 
+    /// How long each of so many requests takes on the first connection, with the others silent.
+    #[track_caller]
+    pub fn time(&mut self, clients: &mut Clients, count: u64) -> Vec<Duration> {
+        let numbers = self.requests..self.requests + count;
+        self.requests += count;
+        let time = |number| {
+            let start = Instant::now();
+            (self.service.request)(&mut clients.0[0], number).map(|()| start.elapsed())
+        };
+        self.expect(numbers.map(time).collect())
+    }
+
     /// Checks that the server holds what all the requests so far left there.
     #[track_caller]
     pub fn audit(&self, clients: &mut Clients) {
