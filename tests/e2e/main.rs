@@ -12,6 +12,7 @@ mod kernels;
 mod kubernetes;
 mod libos;
 mod migration;
+mod privileged;
 mod snapshots;
 mod templates;
 mod upgrade;

@@ -150,6 +150,32 @@ impl Container {
             .fold(self, add)
     }
 
+    /// As an engine's `--privileged` makes it, with some of the host's devices listed.
+    pub fn privileged(self) -> Self {
+        let all = crate::sh("runxc features").run().json()["linux"]["capabilities"].take();
+        let sets = json!({"bounding": all, "effective": all, "permitted": all});
+        let device =
+            |path, major, minor| json!({"path": path, "type": "c", "major": major, "minor": minor});
+        let mut this = self
+            .set("/process/capabilities", sets)
+            .set("/linux/maskedPaths", json!([]))
+            .set("/linux/readonlyPaths", json!([]))
+            .set(
+                "/linux/resources/devices",
+                json!([{"allow": true, "access": "rwm"}]),
+            )
+            .set(
+                "/linux/devices",
+                json!([device("/dev/mem", 1, 1), device("/dev/kvm", 10, 232)]),
+            );
+        for mount in this.config["mounts"].as_array_mut().unwrap() {
+            if matches!(mount["type"].as_str(), Some("sysfs" | "cgroup")) {
+                mount["options"] = json!(["rw"]);
+            }
+        }
+        this
+    }
+
     /// Mounts a host file or directory. `access` is `ro` or `rw`.
     pub fn bind(self, source: impl AsRef<Path>, destination: &str, access: &str) -> Self {
         let mount = json!({

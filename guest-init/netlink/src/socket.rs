@@ -5,8 +5,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, retry_on_intr};
-use rustix::net::netlink::SocketAddrNetlink;
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send};
+use rustix::net::netlink::{NETFILTER, SocketAddrNetlink};
+use rustix::net::{
+    AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send,
+};
 
 use crate::Request;
 use crate::message::{HEADER_LEN, u32_at};
@@ -22,20 +24,29 @@ pub struct Socket {
     buffer: Vec<u8>,
 }
 
-fn open() -> io::Result<OwnedFd> {
+/// `None` is rtnetlink.
+fn open(protocol: Option<Protocol>) -> io::Result<OwnedFd> {
     let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);
     Ok(rustix::net::socket_with(
         family,
         SocketType::RAW,
         flags,
-        None,
+        protocol,
     )?)
 }
 
 impl Socket {
     pub fn open() -> io::Result<Self> {
+        Self::of(None)
+    }
+
+    pub fn open_netfilter() -> io::Result<Self> {
+        Self::of(Some(NETFILTER))
+    }
+
+    fn of(protocol: Option<Protocol>) -> io::Result<Self> {
         Ok(Self {
-            fd: open()?,
+            fd: open(protocol)?,
             sequence: 0,
             buffer: Vec::with_capacity(BUFFER_LEN),
         })
@@ -132,7 +143,7 @@ impl Changes {
             | libc::RTMGRP_IPV4_ROUTE
             | libc::RTMGRP_IPV6_IFADDR
             | libc::RTMGRP_IPV6_ROUTE;
-        let fd = open()?;
+        let fd = open(None)?;
         rustix::net::bind(&fd, &SocketAddrNetlink::new(0, groups as u32))?;
         Ok(Self(fd))
     }

@@ -14,6 +14,11 @@ pub enum Error {
         "another VM is using this network namespace; containers that share one must have the same --root"
     )]
     InUse,
+    #[error(
+        "the pod's network namespace has the firewall table {0:?}, which a VM's packets would \
+         bypass; have an init container set the rules instead (for Istio, pilot.cni.enabled=false)"
+    )]
+    Firewall(String),
     #[error("cannot set up the guest's network")]
     Guest(#[from] runxc_protocol::Error),
 }

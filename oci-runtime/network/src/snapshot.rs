@@ -48,8 +48,16 @@ impl Snapshot {
             let addresses = addresses_of(link.index).map(mirrored).collect();
             (link.index, (link, addresses))
         };
+        let links: BTreeMap<_, (Link, Vec<_>)> = links.into_iter().map(with_addresses).collect();
+        // pasta copies a route that came with an address, but to an address that brings none.
+        routes.extend(
+            derived
+                .iter()
+                .filter(|route| needs_copying(route, &links))
+                .cloned(),
+        );
         Ok(Self {
-            links: links.into_iter().map(with_addresses).collect(),
+            links,
             routes,
             neighbours,
             tap_count,
@@ -71,14 +79,29 @@ pub fn interface(link: &Link, addresses: &[Address], slot: u8) -> Interface {
 
 /// Some network plugins delete the route that came with an address.
 fn has_prefix_route(link: &Link, address: &Address, derived: &[Route]) -> bool {
-    let target = address.peer.unwrap_or(address.local);
-    let is_its_route = |route: &Route| {
-        route.prefix_len == address.prefix_len
-            && route.next_hops.iter().any(|hop| hop.interface == link.name)
-            && prefix(route.destination, route.prefix_len) == prefix(target, route.prefix_len)
-    };
-    let never_had_one = !link.up || (target.is_ipv4() && address.prefix_len == 32);
+    let never_had_one = !link.up || (address.local.is_ipv4() && address.prefix_len == 32);
+    let is_its_route = |route| is_prefix_route(route, link, address);
     address.prefix_route && (never_had_one || derived.iter().any(is_its_route))
+}
+
+/// Whether the guest's kernel would not make this route of the host's kernel by itself.
+fn needs_copying(route: &Route, links: &BTreeMap<u32, (Link, Vec<Address>)>) -> bool {
+    links.values().any(|(link, addresses)| {
+        let brings_it =
+            |address: &Address| address.prefix_route && is_prefix_route(route, link, address);
+        leads_through(route, link) && !addresses.iter().any(brings_it)
+    })
+}
+
+fn leads_through(route: &Route, link: &Link) -> bool {
+    route.next_hops.iter().any(|hop| hop.interface == link.name)
+}
+
+fn is_prefix_route(route: &Route, link: &Link, address: &Address) -> bool {
+    let target = address.peer.unwrap_or(address.local);
+    route.prefix_len == address.prefix_len
+        && leads_through(route, link)
+        && prefix(route.destination, route.prefix_len) == prefix(target, route.prefix_len)
 }
 
 fn prefix(address: IpAddr, len: u8) -> (bool, u128) {

@@ -1,4 +1,5 @@
-//! The `io.runxc.*` annotations. An image can set them, so each is one of a few words, a name or a size.
+//! The `io.runxc.*` annotations. An image can set them, so each is one of a few words, a name or a size,
+//! or means something to the guest alone.
 
 use std::collections::BTreeMap;
 
@@ -47,6 +48,7 @@ pub struct Annotations {
     volume_writes: Option<String>,
     root: Option<String>,
     root_size: Option<String>,
+    pub(crate) sysctls: Vec<(String, String)>,
 }
 
 impl Annotations {
@@ -54,6 +56,15 @@ impl Annotations {
         let mut parsed = Self::default();
         for (key, value) in all.iter().filter(|(key, _)| key.starts_with(PREFIX)) {
             let invalid = |problem| Error::invalid(format!("annotation {key}"), problem);
+            if !settings.allows_annotation(key) && is_annotation(key) {
+                return Err(invalid(
+                    "it is not among this host's allowed_annotations".into(),
+                ));
+            }
+            if let Some(name) = sysctl_name(key) {
+                parsed.sysctls.push((name.to_owned(), value.clone()));
+                continue;
+            }
             let (place, checked) = match key.as_str() {
                 MODE => (&mut parsed.mode, one_of(value, &MODES)),
                 ABOM => (&mut parsed.abom, one_of(value, &ABOM_CHOICES)),
@@ -88,21 +99,12 @@ impl Annotations {
                 ),
                 _ => {
                     return Err(invalid(format!(
-                        "the known ones are {}",
+                        "the known ones are {} and {SYSCTL}NAME",
                         ANNOTATIONS.join(", ")
                     )));
                 }
             };
             *place = Some(checked.map_err(invalid)?);
-            if settings
-                .allowed_annotations
-                .as_ref()
-                .is_some_and(|allowed| !allowed.contains(key))
-            {
-                return Err(invalid(
-                    "it is not among this host's allowed_annotations".into(),
-                ));
-            }
         }
         Ok(parsed)
     }

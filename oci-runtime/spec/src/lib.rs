@@ -6,6 +6,7 @@
 mod annotations;
 mod capabilities;
 mod config;
+mod cri_o;
 mod devices;
 mod features;
 pub mod hooks;

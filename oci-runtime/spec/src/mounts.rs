@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use oci_spec::runtime::Mount;
 use runxc_error::{Context, Error, Result};
-use runxc_protocol::{self as protocol, Device, MountSource};
+use runxc_protocol::{self as protocol, MountSource};
 use runxc_sys::mount::Depth;
 use serde::{Deserialize, Serialize};
 
-use crate::devices::{self, NO_DEVICES};
+use crate::devices::{Devices, NO_DEVICES};
 use crate::items;
 
 /// The options that are not passed to a file system as data.
@@ -46,7 +46,7 @@ pub enum HostMount {
 pub struct Mounts {
     pub host: Vec<HostMount>,
     pub guest: Vec<protocol::Mount>,
-    pub devices: Vec<Device>,
+    pub devices: Devices,
     /// Files that /dev/null is bound over.
     pub masked: Vec<String>,
 }
@@ -75,8 +75,11 @@ const INTERFACES: [(&str, libc::c_long); 14] = [
 ];
 
 impl Mounts {
-    pub fn split(mounts: &[Mount], bundle: &Path) -> Result<Self> {
-        let mut split = Self::default();
+    pub fn split(mounts: &[Mount], bundle: &Path, devices: Devices) -> Result<Self> {
+        let mut split = Self {
+            devices,
+            ..Self::default()
+        };
         for (index, mount) in mounts.iter().enumerate() {
             let destination = Path::new("/").join(mount.destination());
             let entry = Entry {
@@ -138,17 +141,22 @@ impl Mounts {
         let (kind, destination) = (metadata.file_type(), entry.destination.to_string_lossy());
 
         if kind.is_char_device() || kind.is_block_device() {
-            match devices::in_place_of_bind(&destination, metadata.rdev()) {
-                Some(node) if kind.is_char_device() && destination.starts_with("/dev/") => {
-                    self.devices.push(node);
-                }
-                _ if source == Path::new("/dev/null") => self.masked.push(destination.into()),
-                _ => return Err(Error::refused(&entry.field, NO_DEVICES)),
+            if destination.starts_with("/dev/") {
+                let (mode, device) = (metadata.mode(), metadata.rdev());
+                return (self.devices).add_bound(&destination, mode, device, &entry.field);
             }
+            if source != Path::new("/dev/null") {
+                return Err(Error::refused(&entry.field, NO_DEVICES));
+            }
+            self.masked.push(destination.into());
             return Ok(());
         }
         if source == Path::new("/dev") {
-            return Err(Error::refused(&entry.field, NO_DEVICES));
+            if !self.devices.is_privileged {
+                return Err(Error::refused(&entry.field, NO_DEVICES));
+            }
+            self.add_in_guest(entry, kernel("devtmpfs", "devtmpfs"));
+            return Ok(());
         }
         if let Some((name, _)) = INTERFACES
             .iter()

@@ -3,15 +3,18 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use oci_spec::runtime::{Hooks, Linux, LinuxPersonalityDomain, LinuxResources, LinuxSeccomp};
+use oci_spec::runtime::{
+    Hooks, Linux, LinuxPersonalityDomain, LinuxResources, LinuxSeccomp, Mount,
+};
 use runxc_error::{Context, Error, Result};
 use runxc_protocol as protocol;
 use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 
 use crate::annotations::Annotations;
+use crate::devices::Devices;
 use crate::mounts::Mounts;
-use crate::{HostMount, Limits, Namespaces, ProcessSpec, Settings, Spec, devices, items};
+use crate::{HostMount, Limits, Namespaces, ProcessSpec, Settings, Spec, items};
 
 const PER_LINUX32: u32 = 8;
 
@@ -67,6 +70,11 @@ impl Plan {
         })
     }
 
+    /// Then its IPC and UTS namespaces exist on the host, but have no process yet.
+    pub fn starts_cri_o_pod(&self) -> bool {
+        crate::cri_o::starts_pod(&self.annotations, &self.namespaces)
+    }
+
     /// Makes it the plan of a Kubernetes pod's first container.
     pub fn size_for_pod(&mut self) -> Result<()> {
         self.pod = Some(Limits::of_pod(&self.annotations)?);
@@ -105,22 +113,25 @@ impl Plan {
         if !rootfs.is_dir() {
             return Err(Error::invalid("root.path", "it is not a directory"));
         }
-        let mut mounts = Mounts::split(items(&spec.mounts), bundle)?;
+        let first = process.for_guest()?;
+        let devices = Devices::new(is_privileged(&first, &linux, items(&spec.mounts)));
+        let mut mounts = Mounts::split(items(&spec.mounts), bundle, devices)?;
         if options.wants_synchronous_volumes() {
             mounts.make_volumes_synchronous();
         }
         mounts.guest.extend(options.private_root()?);
         for device in items(linux.devices()) {
-            mounts.devices.push(devices::for_guest(device)?);
+            mounts.devices.add_listed(device)?;
         }
         let mut sysctls: Vec<_> = linux.sysctl().clone().into_iter().flatten().collect();
         sysctls.sort();
+        sysctls.extend(options.sysctls.iter().cloned());
 
         let guest = protocol::Container {
             read_only_root: root.readonly().unwrap_or(false),
             root_propagation: root_propagation(&linux)?,
             mounts: mounts.guest,
-            devices: mounts.devices,
+            devices: mounts.devices.into_nodes(),
             masked_paths: [items(linux.masked_paths()), &mounts.masked].concat(),
             read_only_paths: items(linux.readonly_paths()).to_vec(),
             hostname: spec.hostname.filter(|name| !name.is_empty()),
@@ -132,7 +143,7 @@ impl Plan {
                     LinuxPersonalityDomain::PerLinux32 => PER_LINUX32,
                 }
             }),
-            process: process.for_guest()?,
+            process: first,
             ..Default::default()
         };
         Ok(Self {
@@ -156,6 +167,16 @@ impl Plan {
             guest,
         })
     }
+}
+
+/// A spec has no word for it. These are what every engine's `--privileged` does, and no other flag.
+fn is_privileged(process: &protocol::Process, linux: &Linux, mounts: &[Mount]) -> bool {
+    let is_writable_sys = |mount: &Mount| {
+        mount.destination() == Path::new("/sys") && !items(mount.options()).contains(&"ro".into())
+    };
+    process.capabilities.bounding & CapabilitySet::SYS_ADMIN.bits() != 0
+        && !items(linux.masked_paths()).contains(&"/proc/kcore".into())
+        && mounts.iter().any(is_writable_sys)
 }
 
 fn root_propagation(linux: &Linux) -> Result<Option<String>> {

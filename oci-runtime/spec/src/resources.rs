@@ -7,8 +7,8 @@ use runxc_error::{Error, Result};
 use runxc_protocol::{Limit, Resources};
 use serde::{Deserialize, Serialize};
 
-use crate::Settings;
 use crate::values::MAX_VCPUS;
+use crate::{Settings, cri_o};
 
 const MIB: u64 = 1 << 20;
 /// What a VM offers its containers when the first one has no limit.
@@ -69,8 +69,17 @@ impl Limits {
         }
     }
 
-    /// containerd gives a pod's first container the sums of its containers' limits.
+    /// The engine gives a pod's first container the sums of its containers' limits.
     pub fn of_pod(annotations: &BTreeMap<String, String>) -> Result<Self> {
+        if let Some(sums) = cri_o::pod_resources(annotations)? {
+            let given = |number: i64| (number > 0).then_some(number.unsigned_abs());
+            return Ok(Self {
+                memory: given(sums.memory_limit_in_bytes).map(Limit::At),
+                cpu_quota: given(sums.cpu_quota).map(Limit::At),
+                cpu_period: given(sums.cpu_period),
+                ..Self::default()
+            });
+        }
         let number = |name: &str| {
             let key = format!("io.kubernetes.cri.sandbox-{name}");
             let parsed = annotations
@@ -238,9 +247,13 @@ fn limit(field: &str, value: Option<i64>) -> Result<Option<Limit>> {
     }
 }
 
-/// Maps cgroup v1's shares, 2 to 262144, onto v2's weights, 1 to 10000.
+/// Maps cgroup v1's shares onto v2's weights as runc 1.3 does: by the parabola, between their
+/// logarithms, that joins the two minima, the two defaults and the two maxima.
 fn weight(shares: u64) -> u64 {
-    1 + (shares.clamp(2, 262_144) - 2) * 9999 / 262_142
+    // The C library's functions would be one more library to load at each start.
+    let doublings = libm::log2(shares.clamp(2, 262_144) as f64);
+    let digits = (doublings - 1.0) * (doublings + 126.0) / 612.0;
+    libm::ceil(libm::pow(10.0, digits)) as u64
 }
 
 fn count_cpus(field: &str, list: &str) -> Result<Option<u64>> {
@@ -287,6 +300,15 @@ mod tests {
         assert_eq!(
             resized(json!({"memory": {"limit": -1}, "cpu": {"quota": -1}})),
             (4, 1024)
+        );
+    }
+
+    #[test]
+    fn shares_become_the_weights_of_runc_and_crun() {
+        let shares = [1, 2, 3, 102, 512, 1024, 2048, 262_144, u64::MAX];
+        assert_eq!(
+            shares.map(weight),
+            [1, 1, 2, 17, 59, 100, 174, 10_000, 10_000]
         );
     }
 

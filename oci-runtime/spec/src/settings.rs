@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer};
 use crate::json;
 use crate::values::{
     ABOM_CHOICES, ANNOTATIONS, BOOT_CHOICES, MAX_VCPUS, MODES, check_kernel_name, one_of,
-    parse_size,
+    parse_size, sysctl_name,
 };
 
 const DEFAULT_PATH: &str = "/etc/runxc/config.toml";
@@ -50,6 +50,10 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub(crate) fn allows_annotation(&self, key: &String) -> bool {
+        (self.allowed_annotations.as_ref()).is_none_or(|allowed| allowed.contains(key))
+    }
+
     /// Reads the file that `RUNXC_CONFIG` names, or else /etc/runxc/config.toml if there is one.
     pub fn load() -> Result<Self> {
         let named = std::env::var_os("RUNXC_CONFIG").filter(|path| !path.is_empty());
@@ -177,7 +181,11 @@ fn absolute_path<'de, D: Deserializer<'de>>(source: D) -> Result<Option<PathBuf>
 
 fn annotations<'de, D: Deserializer<'de>>(source: D) -> Result<Option<Vec<String>>, D::Error> {
     checked(source, |keys: Vec<String>| {
-        keys.iter().map(|key| one_of(key, &ANNOTATIONS)).collect()
+        let check = |key: String| match sysctl_name(&key) {
+            Some(_) => Ok(key),
+            None => one_of(&key, &ANNOTATIONS),
+        };
+        keys.into_iter().map(check).collect()
     })
 }
 

@@ -59,6 +59,11 @@ fn errors_name_the_field() {
             "process.scheduler",
         ),
         ("annotations/io.runxc.mood", json!("ring3"), "io.runxc.mood"),
+        (
+            "annotations/io.runxc.sysctl.vm..a",
+            json!("1"),
+            "sysctl.NAME",
+        ),
         ("annotations/io.runxc.mode", json!("ring1"), "io.runxc.mode"),
         (
             "annotations/io.runxc.kernel",

@@ -11,9 +11,11 @@ pub const MODE: &str = "io.runxc.mode";
 pub const ROOT: &str = "io.runxc.root";
 pub const ROOT_SIZE: &str = "io.runxc.root-size";
 pub const SECCOMP: &str = "io.runxc.seccomp";
+/// The name of a sysctl follows.
+pub const SYSCTL: &str = "io.runxc.sysctl.";
 pub const VOLUME_WRITES: &str = "io.runxc.volume-writes";
 
-/// Every annotation that runxc accepts under its prefix.
+/// Every annotation that runxc accepts under its prefix, beside the sysctls.
 pub const ANNOTATIONS: [&str; 12] = [
     ABOM,
     BOOT,
@@ -32,6 +34,18 @@ pub const MODES: [&str; 2] = ["ring0", "ring3"];
 pub const ABOM_CHOICES: [&str; 3] = ["on", "off", "eager"];
 pub const BOOT_CHOICES: [&str; 2] = ["auto", "cold"];
 pub const MAX_VCPUS: u64 = 64;
+
+/// The sysctl that an annotation names. It cannot lead out of /proc/sys.
+pub fn sysctl_name(key: &str) -> Option<&str> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
+    let is_word = |word: &str| !word.is_empty() && word.chars().all(allowed);
+    let name = key.strip_prefix(SYSCTL)?;
+    name.split(['.', '/']).all(is_word).then_some(name)
+}
+
+pub fn is_annotation(key: &str) -> bool {
+    ANNOTATIONS.contains(&key) || sysctl_name(key).is_some()
+}
 
 pub fn one_of(value: &str, words: &[&str]) -> Result<String, String> {
     match words.contains(&value) {

@@ -24,6 +24,7 @@ fn the_monitor_has_only_its_containers_files() {
     fs::write(volume.path().join("hidden/secret"), "").unwrap();
     fs::write(volume.path().join("masked"), "secret").unwrap();
     let container = Container::busybox()
+        .privileged()
         .sh("echo up; sleep 999")
         .set("/root/readonly", true)
         .bind(volume.path(), "/data", "ro")

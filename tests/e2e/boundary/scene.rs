@@ -44,9 +44,10 @@ impl Scene {
         self.dir.path()
     }
 
-    /// A container with a read-only root and the two volumes.
+    /// A privileged container with a read-only root and the two volumes.
     pub fn attacker(&self) -> Container {
         Container::busybox()
+            .privileged()
             .set("/root/readonly", true)
             .bind(self.dir().join("ro"), "/ro", "ro")
             .bind(self.dir().join("rw"), "/rw", "rw")

@@ -3,6 +3,7 @@
 mod bad_config;
 mod cgroups;
 mod check;
+mod cri_o;
 mod descriptors;
 mod hooks;
 mod lifecycle;

@@ -69,6 +69,9 @@ fn the_namespace_is_mirrored_and_followed(runtime: Runtime) {
         address add fd00::2/64 dev eth0 nodad
         address add 10.9.0.2/24 dev eth0
         route del 10.9.0.0/24 dev eth0
+        address add 10.10.0.2/24 dev eth0 noprefixroute
+        route add 10.10.0.0/24 dev eth0 proto kernel src 10.10.0.2 metric 100
+        route add 10.11.0.0/16 via 10.10.0.1
         route add 169.254.1.1 dev eth0
         route add default via 169.254.1.1
         route add 10.1.0.0/16 via 10.0.0.1 mtu 1300 metric 5 src 10.0.0.3

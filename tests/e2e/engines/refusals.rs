@@ -12,8 +12,7 @@ fn host_namespaces_and_devices() {
         ),
         ("--pid=host", "cannot share the host's pid namespace"),
         ("--ipc=host", "cannot share the host's ipc namespace"),
-        ("--device=/dev/fuse", "cannot use the host's devices"),
-        ("--privileged", "cannot use the host's devices"),
+        ("--device=/dev/kvm", "cannot use the host's devices"),
         ("--volume=/proc:/host", "the host kernel's proc"),
     ];
     for (flag, reason) in cases {

@@ -40,8 +40,7 @@ impl Runtime {
             .lock()
             .context("cannot lock the network namespace")?;
         let wanted = FileId::of(network).context("cannot identify the network namespace")?;
-        let host = File::open("/proc/1/ns/net").and_then(|host| FileId::of(&host));
-        if host.is_ok_and(|host| host == wanted) {
+        if is_the_hosts(wanted, "net") {
             let reason = "a VM has its own kernel, and cannot share the host's network namespace";
             return Err(Error::refused(
                 "linux.namespaces with the network of process 1",
@@ -62,6 +61,11 @@ impl Runtime {
     }
 }
 
+fn is_the_hosts(namespace: FileId, kind: &str) -> bool {
+    let host = File::open(format!("/proc/1/ns/{kind}")).and_then(|host| FileId::of(&host));
+    host.is_ok_and(|host| host == namespace)
+}
+
 impl ContainerBuilder<'_> {
     /// Sets a container up, in a new VM or in that of its pod, and checks its command. If that
     /// fails, nothing is left.
@@ -77,7 +81,7 @@ impl ContainerBuilder<'_> {
         let config = json::read(&bundle.join("config.json"))?;
         let settings = Settings::load()?;
         let mut plan = Plan::new(json::parse(&config, "config.json")?, &bundle, &settings)?;
-        if self.options.is_sandbox {
+        if self.options.is_sandbox || plan.starts_cri_o_pod() {
             plan.size_for_pod()?;
         }
         if let Some(source) = &source {
@@ -157,6 +161,9 @@ impl Creation<'_> {
         trace::step("state written");
 
         let pod = self.join_pod(source.is_some())?;
+        if let Some(network) = self.joined.network.as_ref().filter(|_| plan.pod.is_some()) {
+            runxc_network::refuse_firewall(network).map_err(Error::flatten)?;
+        }
         let (resources, vm, template, network) = match &pod {
             Some(pod) => (pod.resources().clone(), None, None, None),
             None => {
@@ -251,6 +258,9 @@ impl Creation<'_> {
                 return Ok(Namespace::New);
             };
             let wanted = FileId::of(file).context("cannot identify a namespace")?;
+            if self.plan.starts_cri_o_pod() && !is_the_hosts(wanted, kind) {
+                return Ok(Namespace::New);
+            }
             let owner = pod.and_then(|pod| pod.owner_of(wanted, kind));
             owner.map(Namespace::Of).ok_or_else(|| {
                 let reason = "it can be shared only with a runxc container in the same VM, so \

@@ -280,7 +280,7 @@ mod tests {
         assert_eq!(
             lines(true),
             format!(
-                "pids.max=1024;memory.max={memory};memory.swap.max={swap};cpu.weight=39;cpu.max=50000 100000;"
+                "pids.max=1024;memory.max={memory};memory.swap.max={swap};cpu.weight=100;cpu.max=50000 100000;"
             )
         );
         assert_eq!(

@@ -56,10 +56,27 @@ impl Sandbox {
         let holder = Client::connect(socket, TIME_LIMIT)?;
         holder.hold()?;
         self.access = Access::Held(holder.into());
+        if let Some(score) = plan.guest.process.oom_score_adj {
+            self.follow_oom_score(score);
+        }
         for member in self.containers.iter().filter(|_| plan.may_spoof()) {
             sync_network(&member.network_socket, true)?;
         }
         Ok(())
+    }
+
+    /// The VM starts with the score of the pause container, which is never to be killed. It then
+    /// takes that of its best protected workload, which the kubelet derives from the QoS class.
+    fn follow_oom_score(&self, score: i32) {
+        const PAUSE: i32 = -998;
+        let path = format!("/proc/{}/oom_score_adj", self.monitor.pid);
+        let now = fs::read_to_string(&path)
+            .ok()
+            .and_then(|text| text.trim().parse().ok());
+        if now.is_some_and(|now: i32| now == PAUSE || score < now) {
+            // A user may not lower it.
+            let _ = fs::write(path, score.to_string());
+        }
     }
 
     /// The guest's name for the container whose proxy is in this namespace.
