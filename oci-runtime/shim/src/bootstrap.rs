@@ -18,6 +18,8 @@ pub const RUNTIME: &str = "io.containerd.runxc.v2";
 pub const EVENTS_VARIABLE: &str = "TTRPC_ADDRESS";
 /// Set for the process that cleans up, which outlives a kill of the one that containerd started.
 const CHILD_VARIABLE: &str = "RUNXC_SHIM_CLEANS_UP";
+/// The kubelet allows only the mounts and namespaces that this document lists.
+const FEATURES_TYPE: &str = "types.containerd.io/opencontainers/runtime-spec/1/features/Features";
 /// In the bundle. containerd reads it when it restarts.
 const ADDRESS_FILE: &str = "address";
 
@@ -82,6 +84,9 @@ pub fn describe() -> Result<()> {
     let mut info = RuntimeInfo::new();
     info.name = RUNTIME.into();
     info.version.mut_or_insert_default().version = env!("CARGO_PKG_VERSION").into();
+    let features = info.features.mut_or_insert_default();
+    features.type_url = FEATURES_TYPE.into();
+    features.value = runxc_lifecycle::features().to_string().into();
     print(&info)
 }
 

@@ -106,6 +106,7 @@ impl Service {
             id: id.clone(),
             bundle: bundle.clone().into(),
             execs: Mutex::default(),
+            overdue: 0.into(),
             shim: self.shim.clone(),
         });
         let mut turn = task.first.launch.lock().await;
@@ -348,7 +349,7 @@ impl containerd_shim::Task for Api {
 
     async fn stats(&self, _: &Context, request: StatsRequest) -> Result<StatsResponse> {
         let task = self.0.task(&request.id)?;
-        let stats = task.with_container(|container| container.stats()).await?;
+        let stats = task.stats().await?;
         let stats = convert_to_any(Box::new(metrics::from(&stats))).map_err(failed)?;
         Ok(message!(StatsResponse {
             stats: Some(stats).into()

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use containerd_shim::protos::events::task::TaskIO;
 use rustix::io::{fcntl_dupfd_cloexec, ioctl_fionbio};
 use rustix::pty::{self, OpenptFlags};
@@ -47,8 +47,8 @@ impl Streams {
             ends[0] = open_fifo(&names.stdin, false).with_context(what)?.into();
             own.input_writer = Some(open_fifo(&names.stdin, true).with_context(what)?);
         }
-        if let Some(program) = names.stdout.strip_prefix("binary://") {
-            let logger = start_logger(program, namespace, id).await;
+        if let Some((scheme @ ("binary" | "binary-v2"), program)) = names.stdout.split_once("://") {
+            let logger = start_logger(program, scheme == "binary-v2", namespace, id).await;
             [ends[1], ends[2]] = logger.with_context(|| format!("cannot log to {program}"))?;
         } else {
             for (end, name) in ends[1..].iter_mut().zip([&names.stdout, &names.stderr]) {
@@ -159,8 +159,14 @@ fn unescape(path: &str) -> String {
     parts.map(|(text, _)| text).collect()
 }
 
-/// The program reads descriptors 3 and 4, and closes 5 when it is ready.
-async fn start_logger(location: &str, namespace: &str, id: &str) -> Result<[OwnedFd; 2]> {
+/// The program reads descriptors 3 and 4, and closes 5 when it is ready. A newer one writes a byte
+/// there first, which tells its readiness from its crash.
+async fn start_logger(
+    location: &str,
+    writes_byte: bool,
+    namespace: &str,
+    id: &str,
+) -> Result<[OwnedFd; 2]> {
     let (program, query) = location.split_once('?').unwrap_or((location, ""));
     let (out, err, mut ready) = (io::pipe()?, io::pipe()?, io::pipe()?);
     {
@@ -176,9 +182,10 @@ async fn start_logger(location: &str, namespace: &str, id: &str) -> Result<[Owne
         command.spawn()?;
     }
     let word = spawn_blocking(move || ready.0.read(&mut [0]));
-    timeout(PATIENCE, word)
+    let len = timeout(PATIENCE, word)
         .await
         .context("it did not get ready")???;
+    ensure!(len > 0 || !writes_byte, "it ended before it was ready");
     Ok([out.1.into(), err.1.into()])
 }
 

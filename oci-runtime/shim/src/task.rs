@@ -2,15 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use containerd_shim::api::Status;
 use containerd_shim::protos::events::task::{TaskExecStarted, TaskExit, TaskOOM, TaskStart};
-use runxc_lifecycle::{Container, OOM_NOTICE};
+use runxc_lifecycle::{Container, OOM_NOTICE, Stats};
 use rustix::process::Signal;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use crate::bundle;
 use crate::events::Events;
@@ -18,6 +22,8 @@ use crate::failure::{self, Result, failed, not_found, too_early_or_late};
 use crate::job::{self, Subject};
 use crate::process::{Launch, Process};
 use crate::reaper::{Exit, Reaper};
+
+const STATS_LIMIT: Duration = Duration::from_secs(5);
 
 /// What all tasks of a shim have in common.
 #[derive(Clone)]
@@ -33,6 +39,8 @@ pub struct Task {
     pub first: Arc<Process>,
     pub execs: Mutex<BTreeMap<String, Arc<Process>>>,
     pub shim: Surroundings,
+    /// How many requests for statistics have been given up, and still wait for the guest.
+    pub overdue: AtomicUsize,
 }
 
 impl Task {
@@ -76,6 +84,24 @@ impl Task {
         work: impl FnOnce(&Subject) -> anyhow::Result<T> + Send + 'static,
     ) -> Result<T> {
         self.on_thread(work).await?.map_err(failed)
+    }
+
+    /// containerd asks a node's containers in turn, so a hung guest must not keep it waiting.
+    pub async fn stats(self: Arc<Self>) -> Result<Stats> {
+        if self.overdue.load(Relaxed) == 0 {
+            let task = self.clone();
+            let ask = async move { task.with_container(|container| container.stats()).await };
+            let mut asking = tokio::spawn(ask);
+            if let Ok(answer) = timeout(STATS_LIMIT, &mut asking).await {
+                return answer.map_err(failed)?;
+            }
+            self.overdue.fetch_add(1, Relaxed);
+            tokio::spawn(async move {
+                let _ = asking.await;
+                self.overdue.fetch_sub(1, Relaxed);
+            });
+        }
+        Err(failed("the container's VM does not answer"))
     }
 
     /// Returns the proxy's process ID, and the socket on which its notices come.

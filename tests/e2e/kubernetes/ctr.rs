@@ -110,3 +110,42 @@ fn a_task_answers_the_rest_of_the_api() {
         "{events}"
     );
 }
+
+#[test]
+fn the_shim_tells_containerd_its_features() {
+    let info = sh("containerd-shim-runxc-v2 -info </dev/null | tr -cd '[:print:]'")
+        .run()
+        .ok();
+    let (_, features) = info
+        .split_once("runtime-spec/1/features/Features")
+        .expect(&info);
+    let features: runxc_tests::Value = features[features.find("{\"").unwrap()..].parse().unwrap();
+    assert!(
+        features["mountOptions"]
+            .as_array()
+            .unwrap()
+            .contains(&"rro".into())
+    );
+}
+
+#[test]
+fn a_newer_logging_program_must_say_that_it_is_ready() {
+    let (node, id) = (Containerd::start(), unique_name());
+    let logger = node.path("logger");
+    let write = r#"printf '#!/bin/sh\n[ "$1" = good ] || exit\necho >&5; exec cat <&3 >"$0.out"' >$1
+        chmod +x $1"#;
+    sh(write).arg(&logger).run().ok();
+    let run = |argument| {
+        let log = format!("--log-uri=binary-v2://{}?{argument}", logger.display());
+        let id = format!("{id}-{argument}");
+        node.ctr(&[
+            "run", "--detach", "--cpus=1", RUNTIME, &log, IMAGE, &id, "echo", "kept",
+        ])
+        .run()
+    };
+    run("bad").fails_with("ended before it was ready");
+    run("good").ok();
+    wait_until("the log", || {
+        fs::read(node.path("logger.out")).is_ok_and(|log| log == b"kept\n")
+    });
+}

@@ -33,3 +33,25 @@ fn a_pod_outlives_containerd_but_not_its_shim() {
     cri::assert_gone(&node, &[&pod.id, &stays]);
     pod.remove(&node);
 }
+
+#[test]
+fn a_hung_guest_has_no_statistics_until_it_answers_again() {
+    let (node, id) = (Containerd::start(), runxc_tests::unique_name());
+    let start = [
+        "run",
+        "--detach",
+        "--cpus=1",
+        "--runtime=io.containerd.runxc.v2",
+    ];
+    node.ctr(&start).args([Containerd::IMAGE, &id]).run().ok();
+    let signal_monitor = |signal| {
+        let script = r#"pkill "-$2" --cgroup "/k8s.io/$1" monitor"#;
+        sh(script).args([&*id, signal]).run().ok()
+    };
+    let has_metrics = || node.ctr(&["tasks", "metrics", &id]).run().status == 0;
+    signal_monitor("STOP");
+    assert!(!has_metrics() && !has_metrics());
+    assert_eq!(node.log().matches("VM does not answer").count(), 2);
+    signal_monitor("CONT");
+    wait_until("its statistics", has_metrics);
+}
