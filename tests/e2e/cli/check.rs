@@ -7,7 +7,12 @@ use runxc_tests::{Container, Run, sh};
 #[test]
 fn a_host_without_kvm_is_told_so() {
     let container = Container::busybox();
-    container.cli().arg("check").run().ok();
+    let [plain, report] = [&["check"][..], &["check", "--report"]]
+        .map(|words| container.cli().args(words).run().ok());
+    assert!(
+        report.ends_with(&plain) && report.contains("/proc/version: Linux"),
+        "{report}"
+    );
     let without_kvm = |words: &[&str]| {
         let script = r#"mount -t tmpfs empty /dev; exec runxc --root=state "$@""#;
         let mut command = sh(r#"exec unshare --mount sh -ec "$@""#);

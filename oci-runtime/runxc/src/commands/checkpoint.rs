@@ -22,6 +22,8 @@ struct Common {
     #[arg(long, hide = true)]
     tcp_skip_in_flight: bool,
     #[arg(long, hide = true)]
+    tcp_close: bool,
+    #[arg(long, hide = true)]
     ext_unix_sk: bool,
     #[arg(long, hide = true)]
     shell_job: bool,

@@ -28,7 +28,11 @@ use crate::global::Global;
 #[derive(Subcommand)]
 pub enum Command {
     /// Say whether this host can run X-Containers
-    Check,
+    Check {
+        /// Also print what a bug report needs
+        #[arg(long)]
+        report: bool,
+    },
     /// Save a running container to a directory
     Checkpoint(checkpoint::Checkpoint),
     /// Print a script that completes runxc's commands in a shell
@@ -102,7 +106,7 @@ impl Command {
             Self::Restore(restore) => return restore.run(global),
             Self::Checkpoint(checkpoint) => checkpoint.run(&runtime)?,
             Self::Migrate(migrate) => return migrate.run(global),
-            Self::Check => check::run()?,
+            Self::Check { report } => check::run(report)?,
             Self::Completions { shell } => manual::completions(shell)?,
             Self::Create(create) => drop(create.builder(&runtime, global, true)?.create()?),
             Self::Delete { force, id } => runtime.delete(&id, force)?,
