@@ -15,7 +15,7 @@ use crate::files::{self, MappedFiles};
 use crate::process::{self, Child, Gate, Launch, Streams};
 use crate::rootfs::{self, SharedTmpfs};
 use crate::session::requests::Messenger;
-use crate::{log, sys};
+use crate::{host_sockets, log, sys};
 
 static CONTAINERS: Mutex<BTreeMap<String, Arc<Container>>> = Mutex::new(BTreeMap::new());
 
@@ -38,6 +38,14 @@ pub struct Container {
 pub fn find(id: &str) -> Result<Arc<Container>> {
     let found = sys::lock(&CONTAINERS).get(id).cloned();
     found.with_context(|| format!("container not running: {id}"))
+}
+
+pub fn id_of_process(pid: i32) -> Option<String> {
+    let all: Vec<_> = sys::lock(&CONTAINERS).values().cloned().collect();
+    let has_it = |it: &&Arc<Container>| it.cgroup.pids().is_ok_and(|pids| pids.contains(&pid));
+    all.iter()
+        .find(has_it)
+        .map(|container| container.id.clone())
 }
 
 impl Container {
@@ -146,6 +154,7 @@ impl Container {
 
     /// Frees the ID.
     pub fn remove(self: Arc<Self>) {
+        host_sockets::forget(&self.id);
         sys::lock(&CONTAINERS).remove(&self.id);
     }
 }

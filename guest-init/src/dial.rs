@@ -2,14 +2,14 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, TcpStream};
-use std::os::fd::AsFd;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpStream};
+use std::os::fd::{AsFd, OwnedFd};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use runxc_protocol::{MAX_CHUNK, Reply, send};
-use rustix::net::{self, SendFlags};
+use rustix::net::{self, SendFlags, Shutdown};
 
 /// How often to look whether a host that has stopped sending has gone altogether.
 const PROBE_PERIOD: Duration = Duration::from_secs(1);
@@ -20,23 +20,28 @@ pub fn relay(host: &File, port: u16) -> Result<()> {
     let server = TcpStream::connect(&addresses.map(|address| (address, port).into())[..])
         .with_context(|| format!("connect to port {port}"))?;
     server.set_nodelay(true)?;
+    let accept = || send(&mut &*host, &Reply::Done).is_ok();
+    Ok(join(host, &File::from(OwnedFd::from(server)), accept)?)
+}
+
+/// Copies between the host and a stream socket. `begin` runs once nothing can fail any more.
+pub fn join(host: &File, socket: &File, begin: impl FnOnce() -> bool) -> io::Result<()> {
     thread::scope(|scope| {
         let upstream = || {
-            let _ = copy(host, &server).and_then(|()| server.shutdown(Shutdown::Write));
+            let _ = copy(host, socket).and_then(|()| Ok(net::shutdown(socket, Shutdown::Write)?));
             // vsock raises no event for that.
             while net::send(host, &[], SendFlags::NOSIGNAL).is_ok() {
                 thread::sleep(PROBE_PERIOD);
             }
-            let _ = server.shutdown(Shutdown::Both);
+            let _ = net::shutdown(socket, Shutdown::Both);
         };
         let builder = thread::Builder::new().stack_size(64 << 10);
         builder.spawn_scoped(scope, upstream)?;
-        let mut sink = host;
-        let whole = send(&mut sink, &Reply::Done).is_ok() && copy(&server, sink).is_ok();
+        let whole = begin() && copy(socket, host).is_ok();
         let ended = if whole {
-            net::Shutdown::Write
+            Shutdown::Write
         } else {
-            net::Shutdown::Both
+            Shutdown::Both
         };
         let _ = net::shutdown(host, ended);
         Ok(())

@@ -9,6 +9,7 @@ mod clock;
 mod container;
 mod dial;
 mod files;
+mod host_sockets;
 mod identity;
 mod network;
 mod offload;

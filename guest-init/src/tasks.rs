@@ -7,11 +7,17 @@ use anyhow::Result;
 use runxc_protocol::{Features, Progress, Task, send};
 
 use crate::files::{self, MappedFiles, OnProgress};
-use crate::{clock, container, identity, sys};
+use crate::{clock, container, host_sockets, identity, sys};
 
 const REPORT_PERIOD: Duration = Duration::from_millis(250);
 
 pub fn answer(task: Task, connection: &mut File) {
+    if let Task::OfferSocket { id } = task {
+        if let Err(error) = host_sockets::accept(id, connection) {
+            sys::reply(connection, &Progress::Failed(sys::failure(&error)));
+        }
+        return;
+    }
     let mut reported = Instant::now();
     let mut on_progress = |left| {
         if reported.elapsed() > REPORT_PERIOD {

@@ -27,6 +27,7 @@ mod frame;
 mod network;
 mod request;
 mod session;
+mod socket;
 mod stream;
 mod task;
 
@@ -38,6 +39,7 @@ pub use frame::*;
 pub use network::*;
 pub use request::*;
 pub use session::*;
+pub use socket::*;
 pub use stream::*;
 pub use task::*;
 

@@ -18,6 +18,8 @@ bitflags::bitflags! {
         const CHECK_FILES = 1 << 1;
         /// [`Task::Renew`]
         const RENEW = 1 << 2;
+        /// [`Task::OfferSocket`]
+        const HOST_SOCKETS = 1 << 3;
     }
 }
 
@@ -37,6 +39,9 @@ pub enum Task {
     /// For a boot template's clone. Gives the kernel's random generator a new key at once, and adds
     /// the lag to the wall clock. A time of day would be late by the time that it arrived.
     Renew { seed: [u8; 32], clock_lag_us: i64 },
+    /// After `Done`, the guest keeps this connection until the container calls a socket of the
+    /// host. It then sends a [`SocketCall`](crate::SocketCall), and the host offers another.
+    OfferSocket { id: String },
 }
 
 impl Task {
@@ -47,6 +52,7 @@ impl Task {
             Self::WriteBack {} => Features::WRITE_BACK,
             Self::NoteMappedFiles { .. } | Self::RefreshFiles { .. } => Features::CHECK_FILES,
             Self::Renew { .. } => Features::RENEW,
+            Self::OfferSocket { .. } => Features::HOST_SOCKETS,
         }
     }
 }

@@ -187,10 +187,9 @@ impl Mounts {
             self.add_in_guest(entry, shared);
             return Ok(());
         }
-        if kind.is_socket() || kind.is_fifo() {
-            let kind = if kind.is_socket() { "socket" } else { "FIFO" };
+        if kind.is_fifo() {
             log::warn!(
-                "{}: a host {kind} cannot be reached from inside a VM",
+                "{}: a host FIFO cannot be reached from inside a VM",
                 entry.field
             );
         }

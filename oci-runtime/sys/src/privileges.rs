@@ -31,6 +31,20 @@ pub fn restrict_as(uid: u32, gid: u32, groups: &[u32], keep: CapabilitySet) -> i
     }
     thread::set_keep_capabilities(true)?;
     set_ids(uid, gid, groups)?;
+    keep_only(keep)
+}
+
+/// Has one thread of a process of root act as a user, and gives up every capability but `keep`.
+/// Its real IDs stay root's, so that user cannot trace it and reach the other threads.
+pub fn act_as((uid, gid): (u32, u32), groups: &[u32], keep: CapabilitySet) -> io::Result<()> {
+    set_groups(uid, gid, groups)?;
+    thread::set_thread_res_gid(None, Gid::from_raw(gid), None)?;
+    thread::set_thread_res_uid(None, Uid::from_raw(uid), None)?;
+    set_dumpable_behavior(DumpableBehavior::Dumpable)?;
+    keep_only(keep)
+}
+
+fn keep_only(keep: CapabilitySet) -> io::Result<()> {
     let keep = keep & thread::capabilities(None)?.permitted;
     let sets = CapabilitySets {
         effective: keep,
@@ -41,7 +55,7 @@ pub fn restrict_as(uid: u32, gid: u32, groups: &[u32], keep: CapabilitySet) -> i
     Ok(thread::set_no_new_privs(true)?)
 }
 
-fn set_ids(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
+fn set_groups(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
     // To the kernel, -1 means "leave it as it is", which would leave root.
     if [uid, gid].iter().chain(groups).any(|&id| id == u32::MAX) {
         return Err(Errno::INVAL.into());
@@ -49,9 +63,13 @@ fn set_ids(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
     let groups: Vec<_> = groups.iter().copied().map(Gid::from_raw).collect();
     match thread::set_thread_groups(&groups) {
         // A namespace that an unprivileged user mapped forbids the call.
-        Ok(()) | Err(Errno::PERM) => {}
-        Err(error) => return Err(error.into()),
+        Ok(()) | Err(Errno::PERM) => Ok(()),
+        Err(error) => Err(error.into()),
     }
+}
+
+fn set_ids(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
+    set_groups(uid, gid, groups)?;
     let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
     thread::set_thread_res_gid(gid, gid, gid)?;
     thread::set_thread_res_uid(uid, uid, uid)?;

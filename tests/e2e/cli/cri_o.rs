@@ -40,7 +40,7 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        sh("umount ipc uts").current_dir(&self.dir).run();
+        sh("umount ipc uts").current_dir(&self.dir).run().ok();
     }
 }
 

@@ -8,6 +8,7 @@ mod durability;
 mod exec;
 mod file_events;
 mod files;
+mod host_sockets;
 mod identity;
 mod leased_files;
 mod leftovers;

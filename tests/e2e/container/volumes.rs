@@ -1,7 +1,6 @@
 //! What the host does to a container's files while it runs.
 
 use std::fs;
-use std::os::unix::net::UnixDatagram;
 
 use runxc_tests::{Podman, Run, Runtime, on_both, scratch};
 
@@ -9,7 +8,7 @@ use super::busybox;
 
 on_both!(
     a_file_copied_in_is_seen_at_once,
-    host_changes_and_their_events_arrive_but_not_sockets,
+    host_changes_and_their_events_arrive,
 );
 
 fn a_file_copied_in_is_seen_at_once(runtime: Runtime) {
@@ -26,11 +25,9 @@ fn a_file_copied_in_is_seen_at_once(runtime: Runtime) {
     );
 }
 
-fn host_changes_and_their_events_arrive_but_not_sockets(runtime: Runtime) {
+fn host_changes_and_their_events_arrive(runtime: Runtime) {
     let (volume, host) = (scratch(), scratch());
-    let (log, single) = (host.path().join("log"), host.path().join("single"));
-    let syslog = UnixDatagram::bind(&log).unwrap();
-    syslog.set_nonblocking(true).unwrap();
+    let single = host.path().join("single");
     let write = |text| {
         fs::write(volume.path().join("edited"), text).unwrap();
         fs::write(&single, text).unwrap();
@@ -39,7 +36,6 @@ fn host_changes_and_their_events_arrive_but_not_sockets(runtime: Runtime) {
     let container = busybox(runtime)
         .bind(&volume, "/volume", "rw")
         .bind(&single, "/single", "rw")
-        .bind(&log, "/dev/log", "rw")
         .program(&["file_events", "/volume"]);
     let mut watcher = container.spawn();
     watcher.wait_for("watching");
@@ -49,16 +45,11 @@ fn host_changes_and_their_events_arrive_but_not_sockets(runtime: Runtime) {
         "old\nold"
     );
     write("new\n");
-    let script = "cat /volume/edited /single; echo back >>/single; logger hello";
+    let script = "cat /volume/edited /single; echo back >>/single";
     assert_eq!(container.exec(script).ok(), "new\nnew");
     assert_eq!(fs::read_to_string(&single).unwrap(), "new\nback\n");
 
     // The watcher's end takes this process along, at some point.
     let _ = container.exec(": >/volume/last");
-    let (watched, logged) = (watcher.wait(), syslog.recv(&mut [0; 256]).is_ok());
-    assert_eq!(watched.ok(), "watching\nedited\nlast");
-    match runtime {
-        Runtime::Runc => assert!(logged),
-        Runtime::Runxc => assert!(!logged && watched.stderr.contains("/dev/log"), "{watched}"),
-    }
+    assert_eq!(watcher.wait().ok(), "watching\nedited\nlast");
 }

@@ -8,6 +8,7 @@ mod io;
 mod network;
 mod oom;
 mod relay;
+mod sockets;
 mod streams;
 mod supervisor;
 mod take_over;
@@ -26,7 +27,7 @@ use runxc_monitor::{self as monitor, Client, Hold, TIME_LIMIT, VmExit, clock, ja
 use runxc_network::Options;
 use runxc_protocol::{self as protocol, Request};
 use runxc_spec::hooks::Stage;
-use runxc_spec::{Rootfs, State};
+use runxc_spec::{Rights, Rootfs, State};
 use runxc_sys::report::complain;
 use runxc_sys::{fork, privileges, signals};
 use rustix::thread::CapabilitySet;
@@ -131,11 +132,15 @@ impl ContainerSetup {
             .wait_for(Setup::MountRootfs)?
             .ok_or(Error::NotRunning)?;
         let mut oom = oom::Reporter::new(&self.state);
+        let sockets = sockets::Sockets::open(&self.rootfs)?;
         let (network, oom_counters) = self.enter_files(setup, jail)?;
         let host_oom_kills = oom_counters.map(OomKills::new);
         setup.step("files given to the VM");
 
         let signals = signals::block_all();
+        let rights = || Rights::of(&self.guest.process);
+        let sockets = sockets.map(|sockets| sockets.prepare(monitor, &self.guest.id, rights()));
+        let sockets = sockets.transpose()?;
         let needed = network
             .as_ref()
             .map_or(CapabilitySet::empty(), |_| CapabilitySet::NET_ADMIN);
@@ -163,12 +168,14 @@ impl ContainerSetup {
                 setup,
             };
             let connection = take_over.run(&guest.id, guest.hostname)?;
+            sockets.into_iter().for_each(sockets::Prepared::start);
             setup.tell(&Reply::Done);
             connection
         } else {
             let mut connection = monitor.guest(TIME_LIMIT)?;
             let answer = monitor::call(&mut connection, &Request::Create(Box::new(guest)));
             answer.map_err(|error| monitor.explain(error))?;
+            sockets.into_iter().for_each(sockets::Prepared::start);
             setup.done()?;
             oom.limit_file = setup.wait_for(Setup::Detach)?;
             connection
