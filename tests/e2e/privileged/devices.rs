@@ -62,7 +62,7 @@ fn fuse_and_tun_need_only_their_device_and_capability() {
     ];
     let script = "mkdir /lower /upper && bindfs /lower /upper && echo through >/upper/file
         cat /lower/file && stat --file-system --format=%T /upper
-        /sbin/ip tuntap add tun7 mode tun
+        /usr/bin/ip tuntap add tun7 mode tun
         cat /sys/class/net/tun7/tun_flags
         test ! -e /dev/kmsg";
     let output = PODMAN.run(&with_programs(&flags, script));

@@ -9,6 +9,12 @@ echo $$ >/sys/fs/cgroup/init/cgroup.procs
 echo '+cpu +cpuset +io +memory +pids' >/sys/fs/cgroup/cgroup.subtree_control
 
 if [ "$ENGINE" = docker ]; then
+	# dockerd gives a containerd of its own less time to start than the testbed needs.
+	containerd >/containerd.log 2>&1 &
+	until ctr version >/dev/null 2>&1; do
+		kill -0 $!
+		sleep 2
+	done
 	dockerd >/dockerd.log 2>&1 &
 	trap '[ $? = 0 ] || tail -n 40 /dockerd.log >&2' EXIT
 	until docker version >/dev/null 2>&1; do
@@ -31,7 +37,7 @@ cat >/context/Dockerfile <<-'END'
 END
 "$ENGINE" build --tag localhost/web /context >&2
 "$ENGINE" run --detach --name web --publish 8080:80 localhost/web httpd -f -h /www >&2
-address=$(ip -brief -4 address show eth0 | sed 's/.* \([0-9.]*\)\/.*/\1/')
+address=$(/usr/bin/ip -brief -4 address show eth0 | sed 's/.* \([0-9.]*\)\/.*/\1/')
 curl --silent --show-error --retry 20 --retry-all-errors "http://$address:8080/"
 
 # A patched site is a jump into the kernel, which only ring 0 can make.
