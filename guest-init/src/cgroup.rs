@@ -71,14 +71,19 @@ impl Cgroup {
         fs::read_to_string(self.0.join(file)).with_context(|| format!("read {file}"))
     }
 
-    /// Moves the calling process in. A container that manages cgroups itself, as systemd does,
-    /// may have closed the top one to processes; then the caller goes where `first_pid` is.
-    pub fn enter(&self, first_pid: Option<i32>) -> Result<()> {
-        self.set("cgroup.procs", 0).or_else(|error| {
-            let groups = subtree(&self.0);
-            let holds_first = |dir: &&PathBuf| first_pid.is_some_and(|p| members(dir).contains(&p));
-            let dir = groups.iter().find(holds_first).ok_or(error)?;
-            sys::set(dir.join("cgroup.procs"), 0)
+    /// Moves the calling process in.
+    pub fn enter(&self) -> Result<()> {
+        self.set("cgroup.procs", 0)
+    }
+
+    /// The same for a later process. A container that manages cgroups itself, as systemd does, may
+    /// have closed the top one to processes; then the caller goes where `first_pid` is. That ID is
+    /// one of guest-init's /proc, so the caller must still have that mounted.
+    pub fn enter_beside(&self, first_pid: i32) -> Result<()> {
+        self.enter().or_else(|error| {
+            let membership = fs::read_to_string(format!("/proc/{first_pid}/cgroup"))?;
+            let path = membership.trim_end().strip_prefix("0::/").ok_or(error)?;
+            sys::set(Path::new(ROOT).join(path).join("cgroup.procs"), 0)
         })
     }
 

@@ -72,7 +72,7 @@ impl Container {
             personality: spec.personality,
         };
         let (child, streams, gate) = process::spawn(&launch, |open_terminal| {
-            cgroup.enter(None)?;
+            cgroup.enter()?;
             enter(Kind::MOUNT | Kind::CONTROL_GROUP, None)?;
             enter(Kind::INTER_PROCESS_COMMUNICATION, ipc.as_deref())?;
             enter(Kind::HOST_NAME_AND_NIS_DOMAIN_NAME, uts.as_deref())?;
@@ -114,7 +114,7 @@ impl Container {
         };
         enter(Kind::PROCESS_ID, Some(self))?;
         let (child, streams, gate) = process::spawn(&launch, |open_terminal| {
-            self.cgroup.enter(Some(self.pid))?;
+            self.cgroup.enter_beside(self.pid)?;
             let kinds = Kind::MOUNT
                 | Kind::CONTROL_GROUP
                 | Kind::INTER_PROCESS_COMMUNICATION

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use runxc_tests::{Run, checkout, is_installed, missing, scratch, wait_until};
+use runxc_tests::{Container, Run, checkout, is_installed, missing, scratch, wait_until};
 
 use super::{PODMAN, with_programs};
 
@@ -23,6 +23,16 @@ fn build_and_serve(engine: &str, has_volume: bool) {
     let container = PODMAN.reserve();
     let mut run = container.run_command(&with_programs(&flags, include_str!("engine.sh")));
     assert_eq!(run.run_within(LIMIT).ok(), "overlay\nbuilt\nring 0");
+}
+
+#[test]
+fn exec_follows_the_first_process_into_a_cgroup_of_its_own() {
+    let script = "cd /sys/fs/cgroup; mkdir own; echo 1 >own/cgroup.procs
+        echo +memory >cgroup.subtree_control; echo moved; exec sleep 999";
+    let container = Container::busybox().privileged().sh(script);
+    let mut running = container.spawn();
+    running.wait_for("moved");
+    assert_eq!(container.exec("cat /proc/self/cgroup").ok(), "0::/own");
 }
 
 #[test]
