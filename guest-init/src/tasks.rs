@@ -13,7 +13,7 @@ const REPORT_PERIOD: Duration = Duration::from_millis(250);
 
 pub fn answer(task: Task, connection: &mut File) {
     if let Task::OfferSocket { id } = task {
-        if let Err(error) = host_sockets::accept(id, connection) {
+        if let Err(error) = host_sockets::accept(id, connection, container::id_of_process) {
             sys::reply(connection, &Progress::Failed(sys::failure(&error)));
         }
         return;

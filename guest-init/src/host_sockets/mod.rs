@@ -21,7 +21,7 @@ use rustix::net::{
 
 use self::kernel::{Kernel, Question};
 pub use self::offers::forget;
-use crate::{container, dial, sys};
+use crate::{dial, sys};
 
 /// A caller that a signal has interrupted never comes.
 const ARRIVAL_LIMIT: Duration = Duration::from_secs(60);
@@ -32,10 +32,13 @@ static RELAYS: Mutex<BTreeMap<Sender, Arc<OwnedFd>>> = Mutex::new(BTreeMap::new(
 
 static KERNEL: OnceLock<Kernel> = OnceLock::new();
 
+/// Gives the ID of a process's container.
+type Owner = fn(i32) -> Option<String>;
+
 /// Takes the host's offer of a connection.
-pub fn accept(id: String, connection: &File) -> Result<()> {
+pub fn accept(id: String, connection: &File, owner: Owner) -> Result<()> {
     if KERNEL.get().is_none() && KERNEL.set(Kernel::open()?).is_ok() {
-        spawn(|| serve(KERNEL.wait()))?;
+        spawn(move || serve(KERNEL.wait(), owner))?;
     }
     // Before the offer can be used, or the two messages could change places.
     send(&mut &*connection, &runxc_protocol::Progress::Done)?;
@@ -50,11 +53,11 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
         .map(drop)
 }
 
-fn serve(kernel: &'static Kernel) {
+fn serve(kernel: &'static Kernel, owner: Owner) {
     while let Ok(question) = kernel.next_question().map(Arc::new) {
         let asked = question.clone();
         let work = move || {
-            if let Err(error) = stand_in(kernel, &asked) {
+            if let Err(error) = stand_in(kernel, &asked, owner) {
                 // It fails if the caller has its answer already, or has gone.
                 let _ = kernel.answer(
                     &asked,
@@ -68,8 +71,8 @@ fn serve(kernel: &'static Kernel) {
     }
 }
 
-fn stand_in(kernel: &Kernel, question: &Question) -> io::Result<()> {
-    let found = container::id_of_process(question.pid).zip(question.call.as_ref());
+fn stand_in(kernel: &Kernel, question: &Question, owner: Owner) -> io::Result<()> {
+    let found = owner(question.pid).zip(question.call.as_ref());
     let (id, call) = found.ok_or(Errno::CONNREFUSED)?;
     let answer = |socket: &OwnedFd| kernel.answer(question, Ok(socket.as_fd()));
     match call.is_stream {

@@ -41,6 +41,7 @@ address=$(/usr/bin/ip -brief -4 address show eth0 | sed 's/.* \([0-9.]*\)\/.*/\1
 curl --silent --show-error --retry 20 --retry-all-errors "http://$address:8080/"
 
 # A patched site is a jump into the kernel, which only ring 0 can make.
+# shellcheck disable=SC2016 # for the inner shell to expand
 "$ENGINE" exec web sh -c 'test ! -e /bin/vi || exit
 	for _ in $(seq 2000); do : </dev/null; done
 	grep -q abom /proc/$$/maps && echo ring 0'
