@@ -16,6 +16,7 @@ use runxc_error::{Context, Error, Result};
 use runxc_monitor::{Client, TIME_LIMIT};
 use runxc_protocol::{Datagram, Progress, SocketAnswer, SocketCall, Task, receive, send};
 use runxc_spec::{HostMount, Rights, Rootfs};
+use runxc_sys::mount::{self, Depth};
 use runxc_sys::{beneath, privileges};
 use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, UnshareFlags};
@@ -27,7 +28,8 @@ const MAX_CONNECTIONS: usize = 256;
 
 /// The relay of a container that has a volume in which there can be a socket.
 pub struct Sockets {
-    proc_self_fd: File,
+    /// A detached mount, so that its ".." leads nowhere.
+    proc_self_fd: OwnedFd,
 }
 
 /// Its thread has kept the rights that it needs, and waits.
@@ -60,7 +62,7 @@ impl Sockets {
             .mounts
             .iter()
             .any(may_hold_one)
-            .then(|| File::open("/proc/self/fd"));
+            .then(|| mount::clone("/proc/self/fd", Depth::Top));
         let proc_self_fd = proc_self_fd
             .transpose()
             .context("cannot open /proc/self/fd")?;
