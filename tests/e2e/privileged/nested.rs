@@ -67,5 +67,6 @@ fn systemd_runs_a_service_with_limits_and_stops() {
         cd /sys/fs/cgroup/system.slice/own.service && cat memory.max pids.max";
     assert_eq!(container.exec(limits).ok(), "20971520\n7");
     container.command(&["stop", "--time=100"]).run().ok();
-    assert_eq!(container.inspect("{{.State.ExitCode}}"), "0");
+    // Its last step is to halt, which Linux reports as SIGINT for a PID namespace.
+    assert_eq!(container.inspect("{{.State.ExitCode}}"), "130");
 }
