@@ -17,7 +17,8 @@ const RUNSC_HOST: &str = "runsc-hostnet";
 /// Loads a server from 64 connections, and returns the number of requests that it answered.
 #[derive(Clone, Copy)]
 enum Generator {
-    Timed(fn(&Network) -> f64),
+    /// With how many more runs it takes to warm the server up.
+    Timed(fn(&Network) -> f64, usize),
     /// With how many requests. Its start is left out: that of memcaslap costs more than they do.
     Counted(fn(&Server, u64) -> f64, u64),
 }
@@ -26,7 +27,10 @@ use Generator::*;
 impl Generator {
     fn measure(self, rounds: usize, server: &Server) -> Vec<Cost> {
         match self {
-            Timed(load) => meter::per_operation(rounds, || load(&server.network)),
+            Timed(load, warm_ups) => {
+                (0..warm_ups).for_each(|_| _ = load(&server.network));
+                meter::per_operation(rounds, || load(&server.network))
+            }
             Counted(load, requests) => {
                 let counts = [FEW_REQUESTS, meter::scaled(requests)];
                 meter::per_further_operation(rounds, counts, |count| load(server, count))
@@ -36,11 +40,11 @@ impl Generator {
 }
 
 const LOADS: [(&Service, Generator); 5] = [
-    (&NGINX, Timed(generators::wrk)),
+    (&NGINX, Timed(generators::wrk, 0)),
     (&REDIS, Counted(generators::redis_benchmark, 10_000)),
     (&MEMCACHED, Counted(generators::memcaslap, 10_000)),
-    (&POSTGRESQL, Counted(generators::pgbench, 2_560)),
-    (&NODE, Timed(generators::wrk)),
+    (&POSTGRESQL, Counted(generators::pgbench, 19_200)),
+    (&NODE, Timed(generators::wrk, 4)),
 ];
 
 const INSIDE: &str = "redis and its client in one container";
