@@ -22,6 +22,7 @@ fn each_front_end_of_netfilter_redirects_a_port() {
 }
 
 #[test]
+#[ignore = "long"]
 fn wireguard_joins_two_containers() {
     let start = |address: &str| {
         let script = format!(
