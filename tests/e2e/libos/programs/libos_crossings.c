@@ -17,18 +17,19 @@
 
 /*
  * Defines long NAME(flags, argument), which runs INSTRUCTION with those flags, the argument in RAX
- * and RSI, and a mark in the other registers. It returns 0 if the flags and REGISTERS are unchanged.
+ * and RSI, and a mark in REGISTERS and in the red zone. It returns 0 if none of them has changed.
  */
 #define DAMAGE(name, instruction, registers) \
 	long name(long flags, long argument); \
 	extern unsigned char name##_site[]; \
 	__asm__(".text\n.balign 256\n" #name ":\n" \
 		".irp r, rbx, rbp, r12, r13, r14, r15; push %\\r; .endr\n" \
-		"push %rdi; popf; pushf; mov %rsi, %rax\n" \
+		"push %rdi; popf; pushf; mov %rsi, %rax; movq $77, -32(%rsp)\n" \
 		"n = 1; .irp r, " registers "; mov $n, %\\r; n = n + 1; .endr\n" \
 		#name "_site: " instruction "\n" \
 		"mov %rax, %rax; pushf; pop %rax; xor (%rsp), %rax\n" \
 		"n = 1; .irp r, " registers "; xor $n, %\\r; or %\\r, %rax; n = n + 1; .endr\n" \
+		"xorq $77, -32(%rsp); or -32(%rsp), %rax\n" \
 		"movq $0x202, (%rsp); popf\n" \
 		".irp r, r15, r14, r13, r12, rbp, rbx; pop %\\r; .endr\n" \
 		"ret\n")
@@ -73,7 +74,7 @@ static void heat(void)
 	CHECK(is_patched(by_call_site) == patching());
 }
 
-/* Repeats the work until a timer ends, whose delay grows by `step` nanoseconds each time. */
+/* Repeats the work until a timer ends, and starts it `step` instructions later each time. */
 static void sweep(void (*work)(void), long step)
 {
 	timer_t timer;
@@ -81,9 +82,11 @@ static void sweep(void (*work)(void), long step)
 	handle(SIGALRM, check_address, 0);
 	CHECK(!timer_create(CLOCK_MONOTONIC, NULL, &timer));
 	for (int i = 0; i < DELAYS; i++) {
-		struct itimerspec delay = { .it_value.tv_nsec = 200000 + i * step };
+		struct itimerspec delay = { .it_value.tv_nsec = 200000 };
+		long lag = 1 + i * step;
 
 		CHECK(!timer_settime(timer, 0, &delay, NULL));
+		__asm__ volatile("1: loop 1b" : "+c"(lag));
 		while (signals == i)
 			work();
 	}
