@@ -17,6 +17,8 @@ if [ "$name" = podman5 ]; then
 	mount --bind target/prepared/engines/podman5/ "$work/podman5"
 fi
 cp "$image" "$work/image.tar"
+install -d -m 1777 "$work/volume"
+cp target/programs/unix_client "$work/volume"
 cd "$work"
 
 as=()
@@ -76,13 +78,15 @@ if [ "$name" = docker ]; then
 fi
 server='mkdir /www; echo hello >/www/index.html; httpd -p 80 -h /www; trap "exit 3" TERM; sleep 9999 & wait'
 run=(run --runtime runxc "${limits[@]}" "${network[@]}")
-engine "${run[@]}" --detach --name web --publish 127.0.0.1:8080:80 localhost/web sh -ec "$server" >/dev/null
+engine "${run[@]}" --detach --name web --volume "$work/volume:/v" --publish 127.0.0.1:8080:80 localhost/web sh -ec "$server" >/dev/null
 fetch() { curl --silent --show-error --noproxy '*' --max-time 30 --retry 20 --retry-delay 2 --retry-all-errors 127.0.0.1:8080; }
 [ "$(fetch)" = hello ]
 
 engine exec web sh -ec 'grep calls_trapped /proc/xlibos/stats; pidof httpd; echo changed >/www/index.html' >&2
 [ "$(fetch)" = changed ]
 [ "$(engine exec --tty --user 7 web sh -c 'test -t 1 && id -u')" = $'7\r' ]
+"${as[@]}" ssh-agent -a "$work/volume/agent" >/dev/null
+[ "$(engine exec web sh -c '/v/unix_client /v/agent && echo ended')" = ended ]
 engine cp web:/www/index.html - | tar --extract --to-stdout | grep -x changed >&2
 if [ "$name" = docker ]; then
 	[ "$(engine "${run[@]}" --rm localhost/web sh -ec 'nslookup -type=a web. >&2; wget -qO- web')" = changed ]
