@@ -107,6 +107,7 @@ impl Service {
             bundle: bundle.clone().into(),
             execs: Mutex::default(),
             overdue: 0.into(),
+            killing: Arc::default(),
             shim: self.shim.clone(),
         });
         let mut turn = task.first.launch.lock().await;

@@ -13,6 +13,7 @@ use runxc_lifecycle::{Container, OOM_NOTICE, Stats};
 use rustix::process::Signal;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::UnixStream;
+use tokio::sync::RwLock;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
@@ -41,6 +42,9 @@ pub struct Task {
     pub shim: Surroundings,
     /// How many requests for statistics have been given up, and still wait for the guest.
     pub overdue: AtomicUsize,
+    /// Read-locked by each kill. containerd closes its connection soon after it hears of the exit,
+    /// and would take a kill that it had cut short for a failure.
+    pub killing: Arc<RwLock<()>>,
 }
 
 impl Task {
@@ -122,6 +126,7 @@ impl Task {
         let (exit, pid) = (birth.claim(pid), pid as u32);
         process.state.send_modify(|state| state.pid = pid);
         let (process, id, events) = (process.clone(), self.id.clone(), self.shim.events.clone());
+        let killing = self.killing.clone();
         tokio::spawn(async move {
             // To the end, because Kubernetes must hear of an OOM kill before the exit.
             while let Ok(Some(line)) = notices.next_line().await {
@@ -134,6 +139,7 @@ impl Task {
                 }
             }
             let exit = exit.await.unwrap_or_else(|_| Exit::killed());
+            drop(killing.write().await);
             let _turn = process.launch.lock().await;
             process.end(exit);
             events.publish(TaskExit {
@@ -184,6 +190,7 @@ impl Task {
             (_, Some(_)) => Err(failure::finished()),
             (0, _) => Err(too_early_or_late("the process has not started")),
             _ if process.exec_id.is_empty() => {
+                let _before_the_exit = self.killing.read().await;
                 let kill = move |container: Container| container.kill(signal, all);
                 self.with_container(kill).await
             }

@@ -76,7 +76,7 @@ fn only_the_known_tests_fail(runtime: Runtime) {
     assert!(unknown.is_empty(), "{unknown}\n{output}");
     let least = match runtime {
         _ if std::env::var_os("RUNXC_CRITEST_FOCUS").is_some() => 1,
-        Runtime::Runxc => 62,
+        Runtime::Runxc => 64,
         Runtime::Runc => 72,
     };
     assert!(passed.len() >= least, "{} pass\n{output}", passed.len());
