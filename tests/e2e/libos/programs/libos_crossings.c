@@ -3,6 +3,7 @@
  * at any instruction of them; the testbed does so with --count-instructions.
  */
 #include "cases.h"
+#include "own_address.h"
 
 #define ARITHMETIC 0x8d5
 #define INTERRUPTS 0x200
@@ -37,17 +38,7 @@
 DAMAGE(by_call, "syscall", KEPT ", rsi");
 DAMAGE(by_fault, "mov %rsi, (%rax)", KEPT ", rcx, r11");
 
-static volatile int signals;
 static char *page;
-
-HANDLER(check_address)
-{
-	extern char __executable_start[], etext[];
-	char *ip = (char *)REGISTER(RIP);
-
-	CHECK(ip >= __executable_start && ip < etext);
-	signals++;
-}
 
 static long some_flags(void)
 {

@@ -1,12 +1,13 @@
 /* Signals, restarts and registers at a system call, patched or not. */
 #include "cases.h"
+#include "own_address.h"
 #include "site.h"
 
 #include <sys/rseq.h>
 
 SITE(call, "cmp $-4096, %rax; ret");
 
-static volatile int signals, done;
+static volatile int done;
 static volatile greg_t seen_ip, seen_cx, seen_ax;
 static int pipe_ends[2];
 
@@ -86,15 +87,6 @@ __asm__(".text\n.balign 256\ndamage_by_call:\n"
 	"	pop %rdi\n"
 	"	.irp r, r15, r14, r13, r12, rbp, rbx; pop %\\r; .endr\n"
 	"	ret\n");
-
-HANDLER(check_address)
-{
-	extern char __executable_start[], etext[];
-	char *ip = (char *)REGISTER(RIP);
-
-	CHECK(ip >= __executable_start && ip < etext);
-	signals++;
-}
 
 static void registers_and_flags_survive(void)
 {
