@@ -71,28 +71,26 @@ impl Limits {
 
     /// The engine gives a pod's first container the sums of its containers' limits.
     pub fn of_pod(annotations: &BTreeMap<String, String>) -> Result<Self> {
-        if let Some(sums) = cri_o::pod_resources(annotations)? {
-            let given = |number: i64| (number > 0).then_some(number.unsigned_abs());
-            return Ok(Self {
-                memory: given(sums.memory_limit_in_bytes).map(Limit::At),
-                cpu_quota: given(sums.cpu_quota).map(Limit::At),
-                cpu_period: given(sums.cpu_period),
-                ..Self::default()
-            });
-        }
-        let number = |name: &str| {
+        let of_containerd = |name: &str| {
             let key = format!("io.kubernetes.cri.sandbox-{name}");
             let parsed = annotations
                 .get(&key)
-                .map(|text| text.parse::<i64>())
-                .transpose();
-            let parsed = parsed.map_err(|error| Error::invalid(format!("annotation {key}"), error));
-            Ok::<_, Error>(parsed?.filter(|&number| number > 0).map(i64::unsigned_abs))
+                .map_or(Ok(0), |text| text.parse::<i64>());
+            parsed.map_err(|error| Error::invalid(format!("annotation {key}"), error))
         };
+        let sums = match cri_o::pod_resources(annotations)? {
+            Some(sums) => [sums.memory_limit_in_bytes, sums.cpu_quota, sums.cpu_period],
+            None => [
+                of_containerd("memory")?,
+                of_containerd("cpu-quota")?,
+                of_containerd("cpu-period")?,
+            ],
+        };
+        let [memory, quota, period] = sums.map(|sum| (sum > 0).then_some(sum.unsigned_abs()));
         Ok(Self {
-            memory: number("memory")?.map(Limit::At),
-            cpu_quota: number("cpu-quota")?.map(Limit::At),
-            cpu_period: number("cpu-period")?,
+            memory: memory.map(Limit::At),
+            cpu_quota: quota.map(Limit::At),
+            cpu_period: period,
             ..Self::default()
         })
     }
