@@ -25,6 +25,7 @@ pub struct Container {
     /// The first process.
     pid: i32,
     pidfd: OwnedFd,
+    process: Process,
     /// Holds the command back until `Start`.
     gate: Mutex<Option<Gate>>,
     pub session: Messenger,
@@ -84,6 +85,7 @@ impl Container {
             cgroup,
             pid: child.pid(),
             pidfd: child.as_fd().try_clone_to_owned()?,
+            process: spec.process,
             gate: Mutex::new(Some(gate)),
             session,
             mapped_files: Mutex::default(),
@@ -97,6 +99,22 @@ impl Container {
 
     pub fn cgroup(&self) -> &Cgroup {
         &self.cgroup
+    }
+
+    pub fn first_process(&self) -> &Process {
+        &self.process
+    }
+
+    pub fn root(&self) -> Result<OwnedFd> {
+        let root = std::fs::File::open(format!("/proc/{}/root", self.pid));
+        Ok(root.context("container not running")?.into())
+    }
+
+    /// The calling thread is left in the container's mount namespace.
+    pub fn enter_files(&self) -> Result<()> {
+        // SAFETY: the descriptor table stays shared.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS) }?;
+        enter(Kind::MOUNT, Some(self))
     }
 
     pub fn start(&self) -> Result<()> {

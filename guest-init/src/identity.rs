@@ -8,7 +8,7 @@ use runxc_protocol::Identity;
 
 use crate::container::Container;
 use crate::sys::{self, check};
-use crate::{clock, network, page_cache};
+use crate::{clock, network, page_cache, tunnel};
 
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
@@ -18,6 +18,7 @@ pub fn assume(container: &Container, identity: &Identity) -> Result<()> {
     reseed(&identity.seed)?;
     if let Some(name) = &identity.hostname {
         container.rename(name)?;
+        tunnel::set_own_name(name);
     }
     sys::log_failure("measure the page cache", page_cache::note_restore());
     // Its neighbours find it anyway, when they next ask.

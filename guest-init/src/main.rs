@@ -3,6 +3,7 @@
 //! Each connection from the host has a thread, which blocks as it likes. Every container has a PID
 //! namespace with its own reaper, so a thread waits only for the child that it forked.
 
+mod agent;
 mod boot;
 mod cgroup;
 mod clock;
@@ -22,6 +23,7 @@ mod server;
 mod session;
 mod sys;
 mod tasks;
+mod tunnel;
 mod vsock;
 
 use std::fs;

@@ -7,11 +7,14 @@ use anyhow::Result;
 use runxc_protocol::{Features, Progress, Task, send};
 
 use crate::files::{self, MappedFiles, OnProgress};
-use crate::{clock, container, host_sockets, identity, sys};
+use crate::{agent, clock, container, host_sockets, identity, sys};
 
 const REPORT_PERIOD: Duration = Duration::from_millis(250);
 
 pub fn answer(task: Task, connection: &mut File) {
+    if let Task::Agent { id } = task {
+        return agent::answer(&id, connection);
+    }
     if let Task::OfferSocket { id } = task {
         if let Err(error) = host_sockets::accept(id, connection, container::id_of_process) {
             sys::reply(connection, &Progress::Failed(sys::failure(&error)));

@@ -60,6 +60,18 @@ fn request(kind: u16, flags: i32, index: u32, address: &Address) -> Request {
         .ip(IFA_ADDRESS, address.peer.or(Some(address.local)))
 }
 
+/// With a route to its subnet.
+pub fn ipv4(local: std::net::Ipv4Addr, prefix_len: u8) -> Address {
+    Address {
+        local: local.into(),
+        prefix_len,
+        peer: None,
+        broadcast: None,
+        scope: libc::RT_SCOPE_UNIVERSE,
+        prefix_route: true,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -70,6 +70,35 @@ pub(crate) fn parse(body: &[u8], links: &[Link]) -> Option<Route> {
     })
 }
 
+/// Whether the kernel would send a packet for this address to one other host.
+pub fn leads_out(socket: &mut Socket, address: Ipv4Addr) -> io::Result<bool> {
+    let mut fixed = [0; FIXED_LEN];
+    fixed[..2].copy_from_slice(&[libc::AF_INET as u8, 32]);
+    let request = Request::new(libc::RTM_GETROUTE, 0, &fixed).ip(RTA_DST, Some(address.into()));
+    let kind = socket.ask(request)?.and_then(|body| body.get(7).copied());
+    Ok(kind == Some(libc::RTN_UNICAST))
+}
+
+pub fn default_via(gateway: Ipv4Addr, interface: &str) -> Route {
+    Route {
+        destination: Ipv4Addr::UNSPECIFIED.into(),
+        prefix_len: 0,
+        next_hops: vec![NextHop {
+            interface: interface.into(),
+            gateway: Some(gateway.into()),
+            on_link: false,
+            hops: 0,
+        }],
+        preferred_source: None,
+        metric: None,
+        table: libc::RT_TABLE_MAIN.into(),
+        scope: libc::RT_SCOPE_UNIVERSE,
+        kind: libc::RTN_UNICAST,
+        protocol: libc::RTPROT_STATIC,
+        metrics: Vec::new(),
+    }
+}
+
 /// Puts the route behind its equals. This and the others fail if `links` lacks an interface of it.
 pub fn append(route: &Route, links: &[Link]) -> io::Result<Request> {
     let flags = libc::NLM_F_CREATE | libc::NLM_F_APPEND;

@@ -79,6 +79,12 @@ impl Socket {
         }
     }
 
+    /// Returns the body of the one answer.
+    pub fn ask(&mut self, request: Request) -> io::Result<Option<Vec<u8>>> {
+        let bodies = self.exchange(request, libc::NLM_F_ACK)?;
+        Ok(bodies.and_then(|mut bodies| bodies.pop()))
+    }
+
     /// Returns the body of each answer.
     pub fn dump(&mut self, request: Request) -> io::Result<Vec<Vec<u8>>> {
         for _ in 0..DUMP_ATTEMPTS {

@@ -133,6 +133,7 @@ pub struct Seccomp {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Process {
+    /// Without any, a container's first process only reaps the others.
     pub args: Vec<Bytes>,
     /// `NAME=value`. Without `HOME`, the guest takes it from /etc/passwd.
     pub env: Vec<Bytes>,

@@ -19,6 +19,8 @@
 
 #![forbid(unsafe_code)]
 
+mod accounts;
+pub mod agent;
 mod container;
 mod deprecated;
 mod exchange;
@@ -31,6 +33,7 @@ mod socket;
 mod stream;
 mod task;
 
+pub use accounts::*;
 pub use container::*;
 pub use deprecated::*;
 pub use exchange::*;

@@ -20,6 +20,8 @@ bitflags::bitflags! {
         const RENEW = 1 << 2;
         /// [`Task::OfferSocket`]
         const HOST_SOCKETS = 1 << 3;
+        /// [`Task::Agent`], and a container without a command
+        const AGENT = 1 << 4;
     }
 }
 
@@ -42,6 +44,8 @@ pub enum Task {
     /// After `Done`, the guest keeps this connection until the container calls a socket of the
     /// host. It then sends a [`SocketCall`](crate::SocketCall), and the host offers another.
     OfferSocket { id: String },
+    /// A [`Call`](crate::agent::Call) follows at once, and no `Progress` comes back.
+    Agent { id: String },
 }
 
 impl Task {
@@ -53,6 +57,7 @@ impl Task {
             Self::NoteMappedFiles { .. } | Self::RefreshFiles { .. } => Features::CHECK_FILES,
             Self::Renew { .. } => Features::RENEW,
             Self::OfferSocket { .. } => Features::HOST_SOCKETS,
+            Self::Agent { .. } => Features::AGENT,
         }
     }
 }

@@ -3,6 +3,7 @@
 mod command;
 mod control;
 mod credentials;
+mod reaper;
 mod stdio;
 
 use std::convert::Infallible;
@@ -23,6 +24,8 @@ use self::control::{Control, Report};
 use self::stdio::ChildEnds;
 pub use self::stdio::{Endpoint, Kind, Streams, resize};
 use crate::sys::{self, check};
+
+const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 
 pub struct Launch<'a> {
     pub process: &'a Process,
@@ -91,6 +94,11 @@ fn run_child(
             .context("open a terminal")
     })?;
     ends.install(control).context("arrange the descriptors")?;
+    if process.args.is_empty() {
+        reaper::make_room();
+        control.wait_at_gate()?;
+        reaper::run();
+    }
     let environment = command::environment(process)?;
     rustix::process::umask(Mode::from_raw_mode(process.umask.unwrap_or(0o022)));
     credentials::tune(launch)?;
@@ -128,7 +136,7 @@ fn reset_signals() {
     // SAFETY: the handler only calls _exit, which is async-signal-safe.
     unsafe {
         libc::signal(libc::SIGPIPE, libc::SIG_DFL);
-        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM] {
+        for signal in ENDING_SIGNALS {
             libc::signal(signal, end as *const () as libc::sighandler_t);
         }
     }
