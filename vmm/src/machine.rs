@@ -215,6 +215,7 @@ impl Machine {
             page_map: self.page_map,
             is_in_image: self.is_in_image,
             mapped: Mutex::default(),
+            layers: Mutex::default(),
             clock_lag_us: Mutex::default(),
         });
         vm.pause()?;

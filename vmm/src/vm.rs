@@ -44,6 +44,8 @@ pub(crate) struct Parts {
     pub is_in_image: bool,
     /// The pages that a snapshot backs.
     pub mapped: Mutex<Vec<Range<u64>>>,
+    /// The same for each layer above that, from the lowest.
+    pub layers: Mutex<Vec<Vec<Range<u64>>>>,
     pub clock_lag_us: Mutex<i64>,
 }
 

@@ -26,8 +26,9 @@ pub use runxc_network::Bridge;
 pub use runxc_network::localhost::PortForwarder;
 pub use runxc_protocol::{Bytes, ProcessInfo, Stats};
 pub use runxc_sandbox::{
-    BootTemplates, CgroupManager, Launch, OOM_NOTICE, Pass, ProxyIo, Report, Sandbox, Strategy,
-    Template, TemplateInfo, TemplateVm, fork_helper,
+    BootTemplates, Budget, CLONE_NAME, CgroupManager, Launch, OOM_NOTICE, Pass, ProxyIo, Report,
+    Sandbox, SavedLayer, Strategy, Template, TemplateInfo, TemplateOptions, TemplateVm,
+    fork_helper,
 };
 pub use runxc_spec::{OCI_VERSION, ProcessSpec, Settings, State, User, features, parse_size};
 pub use runxc_sys::report::LogFormat;

@@ -23,6 +23,8 @@ pub struct VmSpec {
     pub source: Source,
     /// Of a template's clones.
     pub working_set: WorkingSet,
+    /// Whether those tend to stay small, so that huge pages would be wasted on them.
+    pub has_small_clones: bool,
     #[serde(with = "optional_fd")]
     pub kernel_log: Option<File>,
     /// Without it, only the first holder can reach the monitor.
@@ -86,6 +88,7 @@ impl VmSpec {
             resources,
             source,
             working_set: WorkingSet::default(),
+            has_small_clones: true,
             kernel_log: None,
             listener: None,
         })
@@ -125,7 +128,7 @@ impl VmSpec {
         let (resources, inotify) = (&self.resources, jail::inotify());
         let jailed = jail::enter(&resources.rights, tree);
         let own = jailed.context("cannot jail the monitor as process.user")?;
-        let small_pages = matches!(self.source, Source::Template(_));
+        let small_pages = self.has_small_clones && matches!(self.source, Source::Template(_));
         let (boot, image, snapshot) = match self.source {
             Source::Boot {
                 kernel,

@@ -6,8 +6,8 @@ use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use runxc_netlink::link::{self, Link};
-use runxc_netlink::{Socket, address};
-use runxc_protocol::{Address, Interface, Network, NextHop, Route};
+use runxc_netlink::{Socket, address, route};
+use runxc_protocol::{Address, Interface, Network};
 
 use crate::tc::{Action, Filters};
 use crate::{Doing, Error, Vm, filters, tap};
@@ -89,14 +89,7 @@ impl Lease {
             mac,
             mtu: bridge.link.mtu,
             up: true,
-            addresses: vec![Address {
-                local: self.address.into(),
-                prefix_len: bridge.prefix_len,
-                peer: None,
-                broadcast: None,
-                scope: libc::RT_SCOPE_UNIVERSE,
-                prefix_route: true,
-            }],
+            addresses: vec![address::ipv4(self.address, bridge.prefix_len)],
         };
         let join = || {
             let mut socket = Socket::open()?;
@@ -112,7 +105,7 @@ impl Lease {
         interface.slot = vm.plug(fd, mac).doing("give a tap to the VM")?;
         Ok(Network {
             interfaces: vec![interface],
-            routes: vec![default_route(bridge.gateway)],
+            routes: vec![route::default_via(bridge.gateway, INTERFACE)],
             neighbours: Vec::new(),
         })
     }
@@ -123,25 +116,5 @@ impl Drop for Lease {
         let free = self.bridge.free.lock();
         free.unwrap_or_else(PoisonError::into_inner)
             .push_back(self.address);
-    }
-}
-
-fn default_route(gateway: Ipv4Addr) -> Route {
-    Route {
-        destination: Ipv4Addr::UNSPECIFIED.into(),
-        prefix_len: 0,
-        next_hops: vec![NextHop {
-            interface: INTERFACE.into(),
-            gateway: Some(gateway.into()),
-            on_link: false,
-            hops: 0,
-        }],
-        preferred_source: None,
-        metric: None,
-        table: libc::RT_TABLE_MAIN.into(),
-        scope: libc::RT_SCOPE_UNIVERSE,
-        kind: libc::RTN_UNICAST,
-        protocol: libc::RTPROT_STATIC,
-        metrics: Vec::new(),
     }
 }

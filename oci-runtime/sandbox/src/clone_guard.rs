@@ -1,11 +1,11 @@
 //! Ends a template's VMs, once they have written their files back.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 
-use runxc_error::Error;
-use runxc_monitor::{self as monitor, Client, Patience, loss_warning};
+use runxc_error::{Error, Result};
+use runxc_monitor::{self as monitor, Client, Patience, clock, loss_warning};
 use runxc_protocol::{Request, Task};
 use runxc_sys::lock;
 use runxc_sys::report::complain;
@@ -20,6 +20,29 @@ pub struct Family {
     pub running: Mutex<BTreeMap<u64, Arc<Client>>>,
     /// Whether what a VM writes can outlive it.
     pub has_writable_volume: bool,
+}
+
+impl Family {
+    pub fn new(launcher: Launcher, has_writable_volume: bool) -> Result<Arc<Self>> {
+        /// One thread keeps the clocks of them all, from the first on.
+        static ALL: Mutex<Vec<Weak<Family>>> = Mutex::new(Vec::new());
+        let mut all = lock(&ALL);
+        if all.is_empty() {
+            clock::follow(|| {
+                let families = Vec::from_iter(lock(&ALL).iter().filter_map(Weak::upgrade));
+                let vms = |it: &Arc<Self>| Vec::from_iter(lock(&it.running).values().cloned());
+                families.iter().flat_map(vms).collect()
+            })?;
+        }
+        let family = Arc::new(Self {
+            launcher,
+            running: Mutex::default(),
+            has_writable_volume,
+        });
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&family));
+        Ok(family)
+    }
 }
 
 /// Kills its VM when dropped.

@@ -23,8 +23,8 @@ mod setup;
 mod template;
 
 pub use boot_template::{BootTemplate, BootTemplates, TemplateInfo, TemplateVm};
-pub use cgroup::{Cgroup, CgroupManager, HostLimits};
-pub use helper::{Placement, fork_helper};
+pub use cgroup::{Budget, Cgroup, CgroupManager, HostLimits};
+pub use helper::{CLONE_NAME, Placement, fork_helper};
 pub use launcher::{Launcher, spawn_exec_proxy};
 pub use manifest::Manifest;
 pub use migration::{Incoming, Offer, Pass, Report, Storage, Strategy};
@@ -35,4 +35,4 @@ pub use proxy::{
 pub use sandbox::{Member, Sandbox, SandboxRecord, kill_and_wait};
 pub use save::Suspended;
 pub use setup::SetupChannel;
-pub use template::Template;
+pub use template::{SavedLayer, Template, TemplateOptions};

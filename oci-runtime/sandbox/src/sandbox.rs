@@ -148,6 +148,11 @@ impl Sandbox {
         move |port| monitor.clone().map_err(Error::Failed)?.dial(port)
     }
 
+    /// A new connection to guest-init.
+    pub fn connect_to_guest(&self) -> Result<UnixStream> {
+        self.connect(TIME_LIMIT)?.guest(TIME_LIMIT)
+    }
+
     /// For the proxy of a new container, after [`start`](Self::start) or [`join`](Self::join).
     pub fn share_hold(&self) -> Result<Hold> {
         self.connect(TIME_LIMIT)?.share_hold()

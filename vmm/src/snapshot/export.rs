@@ -9,6 +9,7 @@ use std::os::fd::AsRawFd;
 use vm_memory::{Bytes, GuestMemory, GuestMemoryRegion, VolatileSlice};
 
 use super::batch::{HEADER_LEN, MAX_BATCH, Piece};
+use super::layer::Layer;
 use super::machine;
 use super::populated::{self, Touch};
 use super::sections::{Format, Sections};
@@ -30,7 +31,9 @@ pub struct Export {
     pending: PageSet,
     /// No pending page lies below this one.
     cursor: u64,
+    /// Those that the reader does not take for zeros.
     given: PageSet,
+    layer: Option<Layer>,
     format: Format,
     /// From the start of the last pass, until it is encoded.
     sections: Option<Sections>,
@@ -54,6 +57,22 @@ impl Vm {
         Ok(export)
     }
 
+    /// As [`export`](Self::export), but only what a layer above the lowest `kept` of the VM's own
+    /// must have. The writer must be [told so](crate::SnapshotWriter::of_layer).
+    pub fn export_layer(&self, kept: usize) -> Result<Export, Error> {
+        self.pause()?;
+        let mut export = Export::empty(self, false)?;
+        // First, because a device may write to memory as it is saved.
+        export.finish()?;
+        let layer = Layer::of(self, kept)?;
+        for extent in &layer.extents {
+            export.pending.insert(extent.clone());
+            export.given.insert(extent.clone());
+        }
+        export.layer = Some(layer);
+        Ok(export)
+    }
+
     /// Gives out the memory of a VM that runs on, and notes what it changes meanwhile.
     pub fn export_live(&self) -> Result<Export, Error> {
         Export::new(self, true)
@@ -67,9 +86,9 @@ impl Vm {
 }
 
 impl Export {
-    fn new(vm: &Vm, is_tracking: bool) -> Result<Self, Error> {
+    fn empty(vm: &Vm, is_tracking: bool) -> Result<Self, Error> {
         let pages = memory::pages(&vm.0.bus.memory);
-        let mut export = Self {
+        Ok(Self {
             vm: vm.clone(),
             is_tracking,
             processor: Some(machine::describe_processor(vm)?),
@@ -79,7 +98,15 @@ impl Export {
             format: Format::default(),
             sections: None,
             state: None,
-        };
+            layer: None,
+        })
+    }
+
+    fn new(vm: &Vm, is_tracking: bool) -> Result<Self, Error> {
+        let (mut export, pages) = (
+            Self::empty(vm, is_tracking)?,
+            memory::pages(&vm.0.bus.memory),
+        );
         // First, so that no write falls between the two.
         if is_tracking {
             vm.track_writes(true)?;
@@ -93,10 +120,19 @@ impl Export {
             }
             None => export.pending.insert(0..pages),
         }
-        for extent in lock(&vm.0.mapped).iter() {
+        let (mapped, layers) = (lock(&vm.0.mapped), lock(&vm.0.layers));
+        for extent in mapped.iter().chain(layers.iter().flatten()) {
             export.pending.insert(extent.clone());
         }
         Ok(export)
+    }
+
+    /// For a layer that has been written to `file`, while the VM is still paused. The VM then shares
+    /// those pages with each one that loads the layer, and its next layer need not have them.
+    pub fn put_under_vm(&self, file: &File) -> Result<(), Error> {
+        let layer = self.layer.as_ref();
+        let layer = layer.ok_or_else(|| Error::Config("that export is no layer".into()))?;
+        layer.put_under(&self.vm, file)
     }
 
     /// For a reader of the first release. Call it before the first batch.
@@ -211,7 +247,7 @@ impl Export {
     }
 }
 
-fn slice_of(memory: &Memory, pages: Range<u64>) -> Result<VolatileSlice<'_>, Error> {
+pub(super) fn slice_of(memory: &Memory, pages: Range<u64>) -> Result<VolatileSlice<'_>, Error> {
     let len = (pages.end - pages.start) * PAGE;
     let slice = memory.get_slice(pages::address_of(pages.start), len as usize);
     slice
@@ -219,7 +255,7 @@ fn slice_of(memory: &Memory, pages: Range<u64>) -> Result<VolatileSlice<'_>, Err
         .during("read the guest's memory")
 }
 
-fn is_zeros(page: &VolatileSlice) -> bool {
+pub(super) fn is_zeros(page: &VolatileSlice) -> bool {
     let guard = page.ptr_guard();
     let words = guard.as_ptr().cast::<[u64; 8]>();
     // SAFETY: each read is aligned, and within the page.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::batch::{self, MAX_BATCH, Piece};
 use super::sections::Format;
-use super::{image, max_state};
+use super::{image, layer, max_state};
 use crate::error::{During, Error};
 use crate::memory::PAGE;
 use crate::state::StateError;
@@ -48,6 +48,7 @@ pub struct SnapshotWriter<'a> {
     index: Index,
     checksum: Hasher,
     is_image: bool,
+    is_layer: bool,
 }
 
 impl<'a> SnapshotWriter<'a> {
@@ -66,6 +67,15 @@ impl<'a> SnapshotWriter<'a> {
             },
             checksum: Hasher::new(),
             is_image: file.metadata().during(WRITING)?.len() > 0,
+            is_layer: false,
+        })
+    }
+
+    /// For the batches of [`Vm::export_layer`](crate::Vm::export_layer).
+    pub fn of_layer(file: &'a File, memory: u64, label: Vec<u8>) -> Result<Self, Error> {
+        Ok(Self {
+            is_layer: true,
+            ..Self::new(file, memory, label)?
         })
     }
 
@@ -103,15 +113,20 @@ impl<'a> SnapshotWriter<'a> {
         let (bytes, rest) = len
             .and_then(|len| bytes.split_at_checked(len))
             .ok_or_else(batch::damaged)?;
-        let (gap, spanned) = (
-            run.start - next,
-            MIN_GAP.max(self.index.pages / MAX_EXTENTS),
-        );
+        let (gap, count) = (run.start - next, self.index.extents.len());
+        let spanned = match self.is_layer {
+            // A hole would hide the page beneath it.
+            true => 1,
+            false => MIN_GAP.max(self.index.pages / MAX_EXTENTS),
+        };
         match self.index.extents.last_mut() {
             Some(extent) if gap < spanned => {
                 (0..gap).for_each(|_| self.checksum.update(&[0; PAGE as usize]));
                 self.offset += gap * PAGE;
                 extent.end = run.end;
+            }
+            _ if self.is_layer && count == layer::MAX_EXTENTS => {
+                return Err(batch::damaged().into());
             }
             _ => self.index.extents.push(run),
         }

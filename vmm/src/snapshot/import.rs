@@ -36,28 +36,36 @@ impl Vm {
     /// Maps the snapshot's memory, to be read when it is touched and copied when it is written.
     /// The share must hold the guest's files.
     pub fn load(&self, snapshot: &Snapshot) -> Result<(), Error> {
-        let memory = &self.0.bus.memory;
-        if snapshot.index.pages != memory::pages(memory) {
+        self.load_layers(snapshot, &[])
+    }
+
+    /// The same with [layers](Self::export_layer) above the snapshot, from the lowest.
+    pub fn load_layers(&self, snapshot: &Snapshot, layers: &[Snapshot]) -> Result<(), Error> {
+        let (memory, top) = (&self.0.bus.memory, layers.last().unwrap_or(snapshot));
+        let fits = |part: &Snapshot| part.index.pages == memory::pages(memory);
+        if !fits(snapshot) || !layers.iter().all(fits) {
             return Err(StateError::Damaged("the memory").into());
         }
-        machine::assume_processor(self, &snapshot.index.processor)?;
-        let extents = snapshot.extents();
-        if snapshot.layout == Layout::Image {
-            image::choose_page_sizes(memory, &extents);
+        machine::assume_processor(self, &top.index.processor)?;
+        if snapshot.layout != Layout::Packed && !self.0.paging.small_pages {
+            image::choose_page_sizes(memory, &snapshot.extents());
         }
-        for (extent, offset) in extents {
-            let place = (&snapshot.file, offset);
-            memory::map_file(memory, extent.clone(), place, MapFlags::PRIVATE)
-                .during("map the snapshot")?;
-            lock(&self.0.mapped).push(extent);
-        }
+        let map = |part: &Snapshot| {
+            for (extent, offset) in part.extents() {
+                memory::map_file(memory, extent, (&part.file, offset), MapFlags::PRIVATE)
+                    .during("map the snapshot")?;
+            }
+            Ok::<_, Error>(part.index.extents.clone())
+        };
+        *lock(&self.0.mapped) = map(snapshot)?;
+        *lock(&self.0.layers) = layers.iter().map(map).collect::<Result<_, _>>()?;
         // A write copies only a small page of a file, so its huge pages cost nothing.
         let paging = Paging {
             small_pages: false,
             ..self.0.paging
         };
         paging.apply(memory)?;
-        machine::restore(self, &snapshot.index.state, snapshot.format)?;
+        machine::restore(self, &top.index.state, top.format)?;
         self.take_locks()
     }
 }

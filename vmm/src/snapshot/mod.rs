@@ -9,6 +9,7 @@ mod export;
 mod file;
 pub(crate) mod image;
 mod import;
+mod layer;
 mod machine;
 mod populated;
 mod resident;

@@ -21,6 +21,8 @@ pub enum Touch {
     Any,
     /// The VM has its own copy.
     Write,
+    /// No file has the page as it is. Unlike `Write`, this misses none that is merged or swapped out.
+    Private,
 }
 
 impl Touch {
@@ -28,6 +30,7 @@ impl Touch {
         match self {
             Self::Any => entry & PRESENT_OR_SWAPPED != 0,
             Self::Write => entry & (OF_A_FILE | MAPPED_ONCE) == MAPPED_ONCE,
+            Self::Private => entry & PRESENT_OR_SWAPPED != 0 && entry & OF_A_FILE == 0,
         }
     }
 }

@@ -20,6 +20,8 @@ bitflags::bitflags! {
         const WORKING_SET = 1 << 3;
         /// [`Command::LostChanges`]
         const LOST_CHANGES = 1 << 4;
+        /// [`Step::ExportLayer`], [`Step::AdoptLayer`] and [`Step::AddLayer`]
+        const LAYERS = 1 << 5;
     }
 }
 
@@ -119,6 +121,14 @@ pub enum Step {
     },
     /// Fills the VM from the snapshot that the monitor was given.
     Load,
-    /// Lets a VM run that was filled, or committed.
+    /// Lets a VM run that was filled or committed, or ends this connection's export.
     Resume,
+    /// Begins an export of what has changed above so many of the VM's layers.
+    ExportLayer {
+        kept: usize,
+    },
+    /// Carries the file to which that was written, for the VM to map.
+    AdoptLayer,
+    /// Carries a layer for `Load` to put above the snapshot, and above those that came before.
+    AddLayer,
 }

@@ -20,11 +20,36 @@ impl Client {
 
     /// Writes a snapshot to an empty file. The VM stays paused until this connection closes.
     pub fn save(&self, file: &File, ram: u64, label: Vec<u8>) -> Result<()> {
-        let buffer = PageBuffer::new().context("cannot make a buffer")?;
-        let (mut writer, mut batch) = (SnapshotWriter::new(file, ram, label)?, Vec::new());
-        let features = self.features()?;
+        let (writer, features) = (SnapshotWriter::new(file, ram, label)?, self.features()?);
         self.export(false, true)?;
+        self.write_out(writer, features, ram)
+    }
+
+    /// The same for a layer above the lowest `kept` of a clone's own.
+    pub fn save_layer(&self, file: &File, ram: u64, label: Vec<u8>, kept: usize) -> Result<()> {
+        let writer = SnapshotWriter::of_layer(file, ram, label)?;
+        self.step(Step::ExportLayer { kept }, None)?;
+        self.write_out(writer, self.features()?, ram)
+    }
+
+    /// For a clone that has just saved it. The monitor could open the file again, so it must be on a
+    /// read-only mount.
+    pub fn adopt_layer(&self, file: &File) -> Result<()> {
+        let command = Command::Transfer(Step::AdoptLayer);
+        self.command(&command, Some(file.as_fd())).map(drop)
+    }
+
+    pub fn add_layer(&self, file: &File) -> Result<()> {
+        let command = Command::Transfer(Step::AddLayer);
+        self.command(&command, Some(file.as_fd())).map(drop)
+    }
+
+    fn write_out(&self, mut writer: SnapshotWriter, features: Features, ram: u64) -> Result<()> {
         trace::step("VM paused");
+        let (buffer, mut batch) = (
+            PageBuffer::new().context("cannot make a buffer")?,
+            Vec::new(),
+        );
         // Otherwise the pages come in the batches, which takes more copies.
         if features.contains(Features::COLLECT_PAGES) {
             self.save_pages(&buffer, &mut writer, ram)?;

@@ -11,6 +11,7 @@ use crate::PageBuffer;
 pub struct Transfers<'a> {
     vm: &'a Vm,
     state: State,
+    layers: Vec<Snapshot>,
     batch: Vec<u8>,
 }
 
@@ -29,6 +30,7 @@ impl<'a> Transfers<'a> {
         Self {
             vm,
             state: State::Blank(vm.import(), snapshot.map(Box::new)),
+            layers: Vec::new(),
             batch: Vec::new(),
         }
     }
@@ -38,7 +40,8 @@ impl<'a> Transfers<'a> {
     pub fn load(&mut self) -> Result<()> {
         if let State::Blank(_, Some(contents)) = &self.state {
             let (snapshot, working_set) = &**contents;
-            self.vm.load(snapshot)?;
+            self.vm
+                .load_layers(snapshot, &std::mem::take(&mut self.layers))?;
             self.vm.prefault(working_set);
             self.state = State::Filled;
         }
@@ -81,6 +84,21 @@ impl<'a> Transfers<'a> {
                 }
                 self.state = State::Exporting(Box::new(export), peer);
             }
+            (Step::ExportLayer { kept }, State::Running, _) => {
+                let export = self
+                    .vm
+                    .export_layer(kept)
+                    .inspect_err(|_| self.vm.resume())?;
+                self.state = State::Exporting(Box::new(export), peer);
+            }
+            (Step::AdoptLayer, State::Exporting(export, _), Some(PageBuffer(file))) => {
+                // Part of the guest's memory may be missing then.
+                export.put_under_vm(&file).inspect_err(|_| self.vm.stop())?;
+            }
+            (Step::AddLayer, State::Blank(_, Some(_)), Some(PageBuffer(file))) => {
+                self.layers.push(Snapshot::reopen(file)?);
+            }
+            (Step::Resume, State::Exporting(_, owner), _) if *owner == peer => self.run_on(),
             (Step::Collect, State::Exporting(export, _), Some(buffer)) => {
                 let progress = export.next_batch(&mut self.batch)?;
                 buffer.put(&self.batch).context("cannot pass a batch on")?;

@@ -17,7 +17,7 @@ use runxc_sys::{mount, privileges};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 pub use settings::HostLimits;
-pub use subtree::Subtree;
+pub use subtree::{Budget, Subtree};
 
 const TOP: &str = "/sys/fs/cgroup";
 /// The key of cgroup v2's one hierarchy.
@@ -85,10 +85,7 @@ impl Cgroup {
             let path = scope.start(pid, &limits.unit_properties(is_v2()))?;
             self.dirs = dirs(&path).context("cannot find the cgroup hierarchies")?;
         }
-        let made = self.dirs.iter().try_for_each(|(controller, dir)| {
-            make(controller, dir).context(format_args!("cannot make {}", dir.display()))
-        });
-        match made.and_then(|()| self.add(pid)) {
+        match self.make_directories().and_then(|()| self.add(pid)) {
             Err(error) if is_denied(&error) && !privileges::is_host_root() => {
                 log::debug!("running without a cgroup: {error}");
                 for dir in std::mem::take(&mut self.dirs).values() {
@@ -99,6 +96,12 @@ impl Cgroup {
             }
             made => made.and_then(|()| self.write_limits(limits)),
         }
+    }
+
+    fn make_directories(&self) -> Result<()> {
+        self.dirs.iter().try_for_each(|(controller, dir)| {
+            make(controller, dir).context(format_args!("cannot make {}", dir.display()))
+        })
     }
 
     pub fn add(&self, pid: i32) -> Result<()> {

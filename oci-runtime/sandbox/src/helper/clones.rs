@@ -16,7 +16,7 @@ use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
 use super::overlay;
-use crate::cgroup::{Cgroup, HostLimits, Subtree};
+use crate::cgroup::{Budget, Cgroup, HostLimits, Subtree};
 use crate::namespaces::unshare;
 use crate::rootfs::Sources;
 
@@ -30,6 +30,7 @@ pub struct CloneSpec {
     pub resources: LinuxResources,
     /// How many bytes each VM may write to its root.
     pub scratch: u64,
+    pub budget: Option<Budget>,
 }
 
 pub struct Clones {
@@ -55,7 +56,7 @@ impl Clones {
         signals::block_all();
         Ok(Self {
             limits: Limits::parse(&spec.resources)?,
-            cgroups: Subtree::make()?,
+            cgroups: Subtree::make(spec.budget.as_ref())?,
             pid: std::process::id(),
             monitors: BTreeMap::new(),
             spec,
@@ -86,6 +87,7 @@ impl Clones {
             guest,
             resources,
             scratch,
+            ..
         } = &self.spec;
         let limits = HostLimits {
             resources,

@@ -22,6 +22,7 @@ use serde::{Deserialize, Serialize};
 pub use self::clones::{CLONE_NAME, CloneSpec};
 pub use self::early::fork_helper;
 pub use self::launcher::{LauncherSpec, Placement};
+pub use self::overlay::TEMPLATE_FILES;
 use crate::namespaces::ProcessNamespaces;
 use crate::proxy::ExecProxy;
 use crate::setup::SetupPeer;

@@ -13,6 +13,8 @@ use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 const BENCH: &str = "/dev/pts";
 /// Where [`mount_root`] leaves it.
 pub const ROOT: &str = "/dev/pts/root";
+/// What the template has written.
+pub const TEMPLATE_FILES: &str = "/dev/pts/upper";
 
 /// The calling process must have a mount namespace to itself.
 pub fn prepare(image: &Path, scratch: u64) -> io::Result<()> {
@@ -32,7 +34,7 @@ pub fn prepare(image: &Path, scratch: u64) -> io::Result<()> {
 /// The calling process must have a copy of that namespace to itself.
 pub fn mount_root(is_clone: bool, scratch: u64) -> io::Result<()> {
     let (own, below) = match is_clone {
-        true => (format!("{BENCH}/clone"), format!("{BENCH}/upper")),
+        true => (format!("{BENCH}/clone"), TEMPLATE_FILES.to_owned()),
         false => (BENCH.to_owned(), format!("{BENCH}/image")),
     };
     let mut lower = below.clone();

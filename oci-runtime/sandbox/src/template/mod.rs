@@ -2,16 +2,20 @@
 //!
 //! The caller talks to the guests itself, from any thread, and all of them end when it does.
 
+mod layers;
+mod stored;
+
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
 
 use runxc_error::{Context, Error, Result, Status};
 use runxc_ipc::messages::launcher;
-use runxc_monitor::{Client, Source, TIME_LIMIT, VmSpec, call, clock};
+use runxc_monitor::{Client, Source, TIME_LIMIT, VmSpec, call};
 use runxc_network::Bridge;
 use runxc_protocol::{self as protocol, Descriptor, Request, Session};
 use runxc_spec::hooks::Stage;
@@ -19,7 +23,8 @@ use runxc_spec::{Plan, Settings, UserNamespace, VmResources, json};
 use runxc_sys::{lock, privileges};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::cgroup::Cgroup;
+pub use self::layers::SavedLayer;
+use crate::cgroup::{Budget, Cgroup};
 use crate::clone_guard::{CloneGuard, Family, write_back};
 use crate::helper::{CLONE_NAME, CloneSpec, Placement};
 use crate::launcher::Launcher;
@@ -32,17 +37,54 @@ pub struct Template {
     family: Arc<Family>,
     guest: protocol::Container,
     resources: VmResources,
+    log: Option<OnOutput>,
+}
+
+/// The bytes that the host writes to a private root.
+const MOUNT_POINTS: u64 = 1 << 20;
+
+type OnOutput = Arc<dyn Fn(&[u8]) + Send + Sync>;
+
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct TemplateOptions {
+    /// How many bytes each VM may write to its root.
+    pub scratch: u64,
+    /// Gets the output of every VM, beside the caller's stderr.
+    pub log: Option<OnOutput>,
+    pub budget: Option<Budget>,
+    /// Its VMs run no command of their own, only those that guest-init's agent is given. They
+    /// keep their files in their own memory.
+    pub is_for_agent: bool,
 }
 
 impl Template {
     /// `config` is the text of a config.json, and `scratch` how many bytes each VM may write to its
     /// root.
     pub fn start(config: &[u8], bundle: &Path, scratch: u64) -> Result<Arc<Self>> {
+        let options = TemplateOptions {
+            scratch,
+            ..Default::default()
+        };
+        Self::start_with(config, bundle, options)
+    }
+
+    pub fn start_with(config: &[u8], bundle: &Path, options: TemplateOptions) -> Result<Arc<Self>> {
+        Self::launch(config, bundle, options, None)
+    }
+
+    /// With `stored`, no VM is going to boot.
+    fn launch(
+        config: &[u8],
+        bundle: &Path,
+        mut options: TemplateOptions,
+        stored: Option<VmResources>,
+    ) -> Result<Arc<Self>> {
         if !privileges::is_host_root() {
             return Err(Error::Failed("only root can make clones".into()));
         }
         let settings = Settings::load()?;
-        let plan = Plan::new(json::parse(config, "config.json")?, bundle, &settings)?;
+        let mut plan = Plan::new(json::parse(config, "config.json")?, bundle, &settings)?;
         if Stage::ALL
             .iter()
             .any(|stage| !stage.of(&plan.hooks).is_empty())
@@ -51,18 +93,33 @@ impl Template {
             let reason = "clones have no engine";
             return Err(Error::refused("a hook or a user namespace", reason));
         }
-        let resources = VmResources::of(&plan, &settings)?;
+        let (resources, source) = match stored {
+            Some(resources) => (resources, Source::Stream),
+            None => {
+                let resources = VmResources::of(&plan, &settings)?;
+                let source = Source::boot(&resources, &settings)?;
+                (resources, source)
+            }
+        };
         let mut guest = plan.for_guest(CLONE_NAME, &resources)?;
         let streams = [Descriptor::Null, Descriptor::Output, Descriptor::SameAs(1)];
         guest.process.stdio.descriptors = streams.into();
+        if options.is_for_agent {
+            (guest.process.args, guest.process.stdio) = Default::default();
+            let size = std::mem::replace(&mut options.scratch, MOUNT_POINTS);
+            (plan.guest.mounts).push(protocol::Mount::private_root(Some(size)));
+            guest.mounts.extend(plan.guest.private_root().cloned());
+        }
 
-        let vm = VmSpec::new(resources.clone(), Source::boot(&resources, &settings)?)?;
+        let mut vm = VmSpec::new(resources.clone(), source)?;
+        vm.has_small_clones = !options.is_for_agent;
         let has_writable_volume = plan.has_writable_volume();
         let placement = Placement::Clones(Box::new(CloneSpec {
             rootfs: plan.rootfs,
             guest: plan.guest,
             resources: plan.resources,
-            scratch,
+            scratch: options.scratch,
+            budget: options.budget,
         }));
         let launcher = Launcher::spawn(
             guest.hostname.as_deref().unwrap_or(CLONE_NAME),
@@ -70,15 +127,11 @@ impl Template {
             placement,
         )?;
         launcher.enter_namespaces(&plan.namespaces.user)?;
-        let family = Arc::new(Family {
-            launcher,
-            running: Default::default(),
-            has_writable_volume,
-        });
         Ok(Arc::new(Self {
-            family,
+            family: Family::new(launcher, has_writable_volume)?,
             guest,
             resources,
+            log: options.log,
         }))
     }
 
@@ -89,14 +142,12 @@ impl Template {
         bridge: Option<&Arc<Bridge>>,
         on_end: impl FnOnce(String) + Send + 'static,
     ) -> Result<Sandbox> {
-        let family = Arc::downgrade(&self.family);
-        let running = |family: Arc<Family>| lock(&family.running).values().cloned().collect();
-        clock::follow(move || family.upgrade().map(running).unwrap_or_default())?;
         let (mut sandbox, monitor) = self.start_sandbox()?;
         monitor.hold()?;
         sandbox.network = join(&monitor, bridge)?;
         let create = || Ok(Request::Create(Box::new(self.guest.clone())));
-        self.attend(sandbox.serial, &monitor, create, on_end)?;
+        let connection = self.hold_container(&sandbox, create)?;
+        self.attend(connection, &monitor, on_end)?;
         let id = CLONE_NAME.into();
         call(&mut monitor.guest(TIME_LIMIT)?, &Request::Start { id })?;
         Ok(sandbox)
@@ -106,14 +157,19 @@ impl Template {
     pub fn keep(&self, booted: Sandbox) -> Result<()> {
         let file = memfd_create("snapshot", MemfdFlags::CLOEXEC);
         let file = File::from(file.context("cannot make a template")?);
+        self.keep_through(booted, &file, Vec::new())
+    }
+
+    fn keep_through(&self, booted: Sandbox, file: &File, label: Vec<u8>) -> Result<()> {
         let suspended = booted.suspend()?;
-        suspended.save(&file, Vec::new())?;
+        suspended.save(file, label)?;
         lock(&self.family.running).clear();
-        let kept = self
-            .family
-            .launcher
-            .call(&launcher::Request::KeepSnapshot, Some(file.as_fd()));
-        kept.map(drop)
+        self.use_snapshot(file)
+    }
+
+    fn use_snapshot(&self, file: &File) -> Result<()> {
+        let request = launcher::Request::KeepSnapshot;
+        (self.family.launcher.call(&request, Some(file.as_fd()))).map(drop)
     }
 
     /// A clone of the template, with a hostname of its own that ends in its serial number.
@@ -133,7 +189,8 @@ impl Template {
             sandbox.serial
         );
         let attach = || attachment(CLONE_NAME.into(), Some(hostname));
-        self.attend(sandbox.serial, &monitor, attach, on_end)?;
+        let connection = self.hold_container(&sandbox, attach)?;
+        self.attend(connection, &monitor, on_end)?;
         Ok(sandbox)
     }
 
@@ -165,21 +222,30 @@ impl Template {
         Ok((sandbox, monitor))
     }
 
-    /// Makes the request that keeps the container alive, and copies its output from then on.
-    fn attend(
+    /// Makes the request whose connection keeps the container alive.
+    fn hold_container(
         &self,
-        serial: u64,
-        monitor: &Arc<Client>,
+        sandbox: &Sandbox,
         request: impl FnOnce() -> Result<Request>,
-        on_end: impl FnOnce(String) + Send + 'static,
-    ) -> Result<()> {
+    ) -> Result<UnixStream> {
+        let monitor = sandbox.connect(TIME_LIMIT)?;
         let mut connection = monitor.guest(TIME_LIMIT)?;
         call(&mut connection, &request()?).map_err(|error| monitor.explain(error))?;
-        lock(&self.family.running).insert(serial, monitor.clone());
+        lock(&self.family.running).insert(sandbox.serial, monitor);
+        Ok(connection)
+    }
+
+    /// Copies the container's output.
+    fn attend(
+        &self,
+        connection: UnixStream,
+        monitor: &Arc<Client>,
+        on_end: impl FnOnce(String) + Send + 'static,
+    ) -> Result<()> {
         let monitor = Arc::downgrade(monitor);
         let attend = || {
             let mut session = Session::new(connection)?;
-            session.output(1, Log)?;
+            session.output(1, Log(self.log.clone()))?;
             thread::Builder::new().spawn(move || {
                 on_end(match session.wait(|| {}) {
                     Ok(exit) => format!("its command exited with status {}", exit.status()),
@@ -225,11 +291,12 @@ fn join(monitor: &Client, bridge: Option<&Arc<Bridge>>) -> Result<Network> {
 }
 
 /// Stderr, whose failure is no reason to break the command's pipe.
-struct Log;
+struct Log(Option<OnOutput>);
 
 impl Write for Log {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let _ = io::stderr().write_all(bytes);
+        self.0.iter().for_each(|log| log(bytes));
         Ok(bytes.len())
     }
 
