@@ -13,6 +13,7 @@ mod meter;
 mod migration;
 mod operations;
 mod pod;
+mod sandboxes;
 mod selection;
 mod servers;
 mod start;
@@ -28,7 +29,7 @@ use table::Table;
 
 type Benchmark = fn(&Selection) -> Vec<Table>;
 
-const BENCHMARKS: [(&str, Benchmark); 12] = [
+const BENCHMARKS: [(&str, Benchmark); 13] = [
     ("syscalls", operations::system_calls),
     ("abom", abom::run),
     ("servers", servers::run),
@@ -39,6 +40,7 @@ const BENCHMARKS: [(&str, Benchmark); 12] = [
     ("huge-pages", huge_pages::run),
     ("kernels", kernels::run),
     ("functions", functions::run),
+    ("sandboxes", sandboxes::run),
     ("migration", migration::run),
     ("pod", pod::run),
 ];

@@ -13,6 +13,7 @@ mod kubernetes;
 mod libos;
 mod migration;
 mod privileged;
+mod sandboxes;
 mod snapshots;
 mod templates;
 mod upgrade;

@@ -113,6 +113,18 @@ static void *serve(void *argument)
 			dprintf(client, "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 					"6\r\nfirst\n\r\n");
 			pause();
+		} else if (!strcmp(verb, "socket")) {
+			dprintf(client, "HTTP/1.1 101 -\r\nConnection: upgrade\r\n"
+					"Upgrade: websocket\r\n\r\n");
+			while (fgets(line, sizeof(line), in))
+				dprintf(client, "got %s", line);
+			break;
+		} else if (!strcmp(verb, "file")) {
+			int file = open(rest, O_RDONLY);
+
+			if (file < 0 || read(file, body, sizeof(body) - 1) < 0)
+				abort();
+			close(file);
 		} else if (!strcmp(verb, "crash")) {
 			dprintf(client, "HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf");
 			_exit(3);

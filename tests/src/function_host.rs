@@ -121,9 +121,13 @@ impl Drop for FunctionHost {
     }
 }
 
-fn children(pid: u32) -> Vec<u32> {
-    let list = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"));
-    let list = list.unwrap_or_default();
+pub(crate) fn children(pid: u32) -> Vec<u32> {
+    let threads = fs::read_dir(format!("/proc/{pid}/task"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    let list =
+        String::from_iter(threads.flat_map(|it| fs::read_to_string(it.path().join("children"))));
     list.split_whitespace().flat_map(str::parse).collect()
 }
 
@@ -135,6 +139,21 @@ impl Client {
 
     pub fn send(&mut self, text: &str) {
         self.0.get_mut().write_all(text.as_bytes()).unwrap();
+    }
+
+    /// Asserts that lines pass both ways through programs/function.c's `/socket`.
+    pub fn use_websocket(&mut self, path: &str, headers: &str) {
+        self.send(&format!(
+            "GET {path} HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n{headers}\r\n"
+        ));
+        assert_eq!(self.answer().status, 101);
+        for word in ["one", "two"] {
+            self.send(&format!("{word}\n"));
+            assert_eq!(
+                (&mut self.0).lines().next().unwrap().unwrap(),
+                format!("got {word}")
+            );
+        }
     }
 
     /// Reads a body only if its length is given.

@@ -20,6 +20,7 @@ cp xtask/dist/copyright "$share/doc/runxc"
 put "$share/runxc/abom/core" abom/core/*
 cp --recursive xlibos-patches "$share/runxc"
 put "$share/runxc/engines" xtask/dist/engines/*
+put "$prefix/lib/systemd/system" xtask/dist/runxc-fn.service
 put "$share/man/man1" xtask/dist/abom.1
 "$prefix/bin/runxc" man-pages "$share/man/man1"
 gzip --no-name "$share"/man/man1/*

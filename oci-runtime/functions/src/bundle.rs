@@ -1,8 +1,10 @@
-//! A function's config.json: its bundle's or a plain one, changed by the keys of the TOML file.
+//! A function's config.json: its bundle's, its image's or a plain one, changed by the keys of the TOML file.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use runxc_image::Image;
+use rustix::thread::CapabilitySet;
 use serde_json::{Value, json};
 
 use crate::config::Function;
@@ -20,19 +22,50 @@ const CAPABILITIES: [&str; 7] = [
     "CAP_SETUID",
 ];
 
-/// Returns the text, and the directory to which its paths are relative.
-pub fn describe<'a>(name: &str, function: &'a Function) -> Result<(Vec<u8>, &'a Path)> {
+/// Nested engines cannot put an overlay on the private root, which is one.
+const ENGINE_STORAGE: [&str; 2] = ["/var/lib/docker", "/var/lib/containers"];
+
+/// Also returns the directory to which its paths are relative.
+pub fn describe<'a>(
+    name: &str,
+    function: &'a Function,
+    image: Option<&Image>,
+) -> Result<(Value, &'a Path)> {
     for path in function.rootfs.iter().chain(function.volumes.values()) {
         let what = || format!("cannot use {}", path.display());
         path.metadata().with_context(what)?;
     }
     let mut spec = match &function.bundle {
         Some(bundle) => read(&bundle.join("config.json"))?,
-        None => plain(name, function)?,
+        None => plain(name, function, image)?,
     };
     apply(function, &mut spec)?;
-    let dir = function.bundle.as_deref().unwrap_or(Path::new("/"));
-    Ok((serde_json::to_vec(&spec)?, dir))
+    Ok((spec, function.bundle.as_deref().unwrap_or(Path::new("/"))))
+}
+
+/// A sandbox has all of its guest, as a privileged container does. The VM is the boundary.
+pub fn make_sandbox(spec: &mut Value, scratch: u64) -> Result<()> {
+    let all = CapabilitySet::all().iter_names();
+    let all = Vec::from_iter(all.map(|(name, _)| format!("CAP_{name}")));
+    let process = &mut spec["process"];
+    process["capabilities"] = json!({"bounding": all, "effective": all, "permitted": all});
+    process["noNewPrivileges"] = false.into();
+    // The first process is guest-init's own, and the sandbox ends with it.
+    (process["args"], process["oomScoreAdj"]) = (json!(["none"]), json!(-1000));
+    let mounts = list(spec, "mounts")?;
+    for mount in mounts
+        .iter_mut()
+        .filter(|it| it["options"] == json!(["ro"]))
+    {
+        mount["options"] = json!(["rw"]);
+    }
+    let kernel = |place, kind, options| json!({"destination": place, "type": kind, "source": kind, "options": options});
+    let terminals = json!(["newinstance", "ptmxmode=0666", "mode=0620", "gid=5"]);
+    mounts.push(kernel("/dev/pts", "devpts", terminals));
+    mounts.push(kernel("/dev/mqueue", "mqueue", json!([])));
+    let storage = json!([format!("size={scratch}"), "mode=710"]);
+    mounts.extend(ENGINE_STORAGE.map(|place| kernel(place, "tmpfs", storage.clone())));
+    Ok(())
 }
 
 fn read(path: &Path) -> Result<Value> {
@@ -40,16 +73,38 @@ fn read(path: &Path) -> Result<Value> {
     serde_json::from_slice(&std::fs::read(path).with_context(what)?).with_context(what)
 }
 
-fn plain(name: &str, function: &Function) -> Result<Value> {
+fn plain(name: &str, function: &Function, image: Option<&Image>) -> Result<Value> {
     let mut spec: Value = serde_json::from_str(include_str!("bundle.json"))?;
     spec["hostname"] = name.into();
     spec["root"]["path"] = serde_json::to_value(&function.rootfs)?;
-    if function.uid.unwrap_or(0) == 0 {
+    if let Some(image) = image {
+        apply_image(image, function, &mut spec)?;
+    }
+    let images_user = spec["process"]["user"]["uid"].as_u64();
+    if function.uid.map(u64::from).or(images_user).unwrap_or(0) == 0 {
         for set in ["bounding", "effective", "permitted"] {
             spec["process"]["capabilities"][set] = json!(CAPABILITIES);
         }
     }
     Ok(spec)
+}
+
+fn apply_image(image: &Image, function: &Function, spec: &mut Value) -> Result<()> {
+    spec["root"]["path"] = serde_json::to_value(&image.root)?;
+    let (config, process) = (image.config.clone(), &mut spec["process"]);
+    let args = [config.entrypoint, config.cmd].into_iter().flatten();
+    process["args"] = args.flatten().collect();
+    if let Some(cwd) = config.working_dir {
+        process["cwd"] = serde_json::to_value(Path::new("/").join(cwd))?;
+    }
+    if function.uid.is_none()
+        && let Some(user) = image.account()?
+    {
+        process["user"] = json!({"uid": user.uid, "gid": user.gid, "additionalGids": user.groups});
+    }
+    // The last value of a name counts.
+    list(spec, "process.env")?.extend(config.env.into_iter().flatten().map(Value::from));
+    Ok(())
 }
 
 fn apply(function: &Function, spec: &mut Value) -> Result<()> {
@@ -78,7 +133,7 @@ fn apply(function: &Function, spec: &mut Value) -> Result<()> {
         }
     }
     let env = list(spec, "process.env")?;
-    let port = ("PORT".to_owned(), function.port.to_string());
+    let port = ("PORT".to_owned(), function.port().to_string());
     for (key, value) in [(&port.0, &port.1)].into_iter().chain(&function.env) {
         let start = format!("{key}=");
         env.retain(|old| !old.as_str().is_some_and(|old| old.starts_with(&start)));

@@ -1,48 +1,56 @@
-//! Serves HTTP functions from clones of warm containers.
+//! Serves HTTP functions and sandboxes from clones of warm containers.
 
 #![forbid(unsafe_code)]
 
+mod admin;
 mod bundle;
 mod config;
-mod exchange;
-mod metrics;
-mod pool;
-mod refusal;
-mod server;
-mod upstream;
+mod functions;
+mod host;
+mod http;
+mod recipe;
+mod sandboxes;
+mod state;
+mod support;
 mod warm_up;
 
-use std::collections::BTreeMap;
-use std::fmt::Display;
-use std::io::{Write, stderr};
-use std::path::PathBuf;
+use std::env::args_os;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use clap::Parser;
-use runxc_lifecycle::{Bridge, Template};
-use rustix::process::{Resource, getrlimit, setrlimit};
-use tokio::task::JoinSet;
+use clap::{Args, Parser};
+use tokio::runtime::Builder;
 
 use crate::config::Config;
-use crate::metrics::Metrics;
-use crate::pool::Pool;
-use crate::server::Server;
+use crate::support::say;
 
-/// Serves HTTP functions from clones of warm containers
+/// A guest that hangs keeps one waiting, and must not hold up the others.
+const BLOCKING_THREADS: usize = 8192;
+
+/// Serves HTTP functions and sandboxes from clones of warm containers
 #[derive(Parser)]
 #[command(name = "runxc-fn", version)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 struct Cli {
+    #[command(flatten)]
+    serve: Serve,
+    #[command(subcommand)]
+    command: Option<admin::Command>,
+}
+
+#[derive(Args)]
+struct Serve {
     /// Only check the file
     #[arg(long)]
     check: bool,
-    /// The TOML file that names the functions
-    config: PathBuf,
+    /// The TOML file that names the functions and the sandboxes' templates
+    #[arg(required = true)]
+    config: Option<PathBuf>,
 }
 
 fn main() -> ExitCode {
-    match run(&Cli::parse()) {
+    match run(parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             say(format_args!("{error:#}"));
@@ -51,63 +59,29 @@ fn main() -> ExitCode {
     }
 }
 
-/// A closed stderr is no reason to stop serving.
-fn say(message: impl Display) {
-    let _ = stderr().write_all(format!("runxc-fn: {message}\n").as_bytes());
+/// The first release had no commands, so a file may have the name of one.
+fn parse() -> Cli {
+    let mut args = Vec::from_iter(args_os());
+    if args.len() == 2 && Path::new(&args[1]).is_file() {
+        args.insert(1, "--".into());
+    }
+    Cli::parse_from(args)
 }
 
-fn run(cli: &Cli) -> Result<()> {
-    let config = Config::load(&cli.config)?;
-    let mut templates = BTreeMap::new();
-    for (name, function) in &config.functions {
-        let start = || {
-            let (spec, bundle) = bundle::describe(&name.0, function.get_ref())?;
-            let scratch = function.get_ref().scratch.0;
-            let template = (!cli.check).then(|| Template::start(&spec, bundle, scratch));
-            anyhow::Ok(template.transpose()?)
-        };
-        let template = start().with_context(|| config.place_of(function.span().start))?;
-        templates.extend(template.map(|template| (name.0.clone(), template)));
+fn run(Cli { serve, command }: Cli) -> Result<()> {
+    if let Some(command) = command {
+        let runtime = Builder::new_current_thread().enable_all().build()?;
+        return runtime.block_on(command.run());
     }
-    if cli.check {
-        return Ok(());
+    let path = serve.config.unwrap_or_default();
+    let config = Config::load(&path)?;
+    if serve.check {
+        return host::check(&config);
     }
-    let mut descriptors = getrlimit(Resource::Nofile);
-    descriptors.current = descriptors.maximum;
-    setrlimit(Resource::Nofile, descriptors).context("cannot raise the limit on open files")?;
-
-    let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
-    let served = runtime.block_on(serve(&config, &templates));
-    for template in templates.values() {
-        // One that is lost has been reported.
-        let _ = template.close();
-    }
+    let mut builder = Builder::new_multi_thread();
+    let runtime = builder.enable_all().max_blocking_threads(BLOCKING_THREADS);
+    let runtime = runtime.build().context("cannot start threads")?;
+    let served = runtime.block_on(host::serve(config, &path));
     runtime.shutdown_background();
     served
-}
-
-async fn serve(config: &Config, templates: &BTreeMap<String, Arc<Template>>) -> Result<()> {
-    let server = Server::bind(config).await?;
-    let bridge = config.network.as_ref().map(|network| {
-        let (start, network) = (network.span().start, network.get_ref());
-        Bridge::open(&network.bridge, network.first..=network.last)
-            .with_context(|| config.place_of(start))
-    });
-    let bridge = bridge.transpose()?;
-    let (mut metrics, mut pools, mut warming) =
-        (Metrics::default(), BTreeMap::new(), JoinSet::new());
-    for (name, function) in &config.functions {
-        let (name, function) = (name.0.clone(), function.get_ref().clone());
-        let (template, counters) = (templates[&name].clone(), metrics.add(&name));
-        let pool = Pool::new(name.clone(), function, template, bridge.clone(), counters);
-        pools.insert(name.clone(), pool.clone());
-        warming.spawn(async move {
-            let made = warm_up::make_template(&pool).await;
-            made.with_context(|| format!("function {name} did not start"))
-        });
-    }
-    while let Some(made) = warming.join_next().await {
-        made??;
-    }
-    server.run(pools, metrics).await
 }

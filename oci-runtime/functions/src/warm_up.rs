@@ -1,4 +1,4 @@
-//! Boots a function once, and keeps it as it is when it has become ready.
+//! Boots a template's VM, and waits until its server is ready.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,52 +7,48 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use http_body_util::BodyExt;
 use hyper::Request;
 use hyper::header::{CONNECTION, HOST};
-use runxc_lifecycle::Sandbox;
+use runxc_lifecycle::{Bridge, Sandbox, Template};
 use tokio::sync::oneshot;
-use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use crate::config::Function;
-use crate::pool::Pool;
-use crate::upstream::{self, RequestBody};
+use crate::http::upstream::{self, RequestBody};
+use crate::support::blocking;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 /// What the guest kernel has put off would otherwise be done again by every clone.
 const REST: Duration = Duration::from_millis(300);
 
-pub async fn make_template(pool: &Arc<Pool>) -> Result<()> {
-    let (tell, ended) = oneshot::channel();
-    let (template, bridge) = (pool.template.clone(), pool.bridge.clone());
-    let boot = move || template.boot(bridge.as_ref(), |reason| drop(tell.send(reason)));
-    let instance = Arc::new(spawn_blocking(boot).await??);
-
-    let (function, mut last_error) = (&pool.function, anyhow!("it does not answer"));
-    let limit = function.start_timeout.0;
-    let warm = timeout(limit, warm_up(&instance, function, &mut last_error));
-    let in_time = tokio::select! {
-        result = warm => result.is_ok(),
-        Ok(reason) = ended => bail!(reason),
-    };
-    if !in_time {
-        let limit = humantime::format_duration(limit);
-        return Err(last_error.context(format!("it was not ready within {limit}")));
-    }
-    sleep(REST).await;
-    let instance = Arc::into_inner(instance).context("the template is still in use")?;
-    let template = pool.template.clone();
-    spawn_blocking(move || template.keep(instance)).await??;
-    learn_working_set(pool).await
+pub struct Booted {
+    pub instance: Arc<Sandbox>,
+    ended: oneshot::Receiver<String>,
 }
 
-/// One clone answers a request, to show which pages the others will write.
-async fn learn_working_set(pool: &Arc<Pool>) -> Result<()> {
-    let (template, bridge) = (pool.template.clone(), pool.bridge.clone());
-    let clone = Arc::new(spawn_blocking(move || template.spawn(bridge.as_ref(), drop)).await??);
-    // What it has written by a failure is still worth knowing.
-    let _ = timeout(pool.function.start_timeout.0, probe(&clone, &pool.function)).await;
-    let clone = Arc::into_inner(clone).context("the first clone is still in use")?;
-    let template = pool.template.clone();
-    Ok(spawn_blocking(move || template.learn_from(clone)).await??)
+impl Booted {
+    pub async fn start(template: &Arc<Template>, bridge: Option<Arc<Bridge>>) -> Result<Self> {
+        let ((tell, ended), template) = (oneshot::channel(), template.clone());
+        let boot = move || template.boot(bridge.as_ref(), |reason| drop(tell.send(reason)));
+        let instance = Arc::new(blocking(boot).await?);
+        Ok(Self { instance, ended })
+    }
+
+    pub async fn wait_until_ready(&mut self, function: &Function) -> Result<()> {
+        let (limit, mut last_error) = (function.start_timeout.0, anyhow!("it does not answer"));
+        let warm = timeout(limit, warm_up(&self.instance, function, &mut last_error));
+        let in_time = tokio::select! {
+            result = warm => result.is_ok(),
+            Ok(reason) = &mut self.ended => bail!(reason),
+        };
+        let limit = humantime::format_duration(limit);
+        let late = || last_error.context(format!("it was not ready within {limit}"));
+        in_time.then_some(()).ok_or_else(late)
+    }
+
+    /// Returns the VM as it should be saved.
+    pub async fn settle(self) -> Result<Sandbox> {
+        sleep(REST).await;
+        Arc::into_inner(self.instance).context("the template is still in use")
+    }
 }
 
 async fn warm_up(instance: &Arc<Sandbox>, function: &Function, last_error: &mut anyhow::Error) {
@@ -65,8 +61,8 @@ async fn warm_up(instance: &Arc<Sandbox>, function: &Function, last_error: &mut 
     }
 }
 
-async fn probe(instance: &Arc<Sandbox>, function: &Function) -> Result<()> {
-    let mut connection = upstream::connect(instance, function.port.get()).await?;
+pub async fn probe(instance: &Arc<Sandbox>, function: &Function) -> Result<()> {
+    let mut connection = upstream::connect(instance, function.port()).await?;
     let Some(route) = &function.ready else {
         return Ok(());
     };

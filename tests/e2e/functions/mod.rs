@@ -2,6 +2,7 @@
 
 mod bounds;
 mod clones;
+mod deploy;
 mod limits;
 mod load;
 mod python;

@@ -6,12 +6,17 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::tally::Tally;
-use crate::command::{Run, cargo};
+use crate::command::{Run, cargo, script};
 use crate::packages::{self, Need};
 use crate::suite::C_WARNINGS;
 use crate::{build, files, kernel, paths};
 
-pub const NEEDS: &[Need] = &[("perl", "perl"), ("shellcheck", "shellcheck")];
+pub const NEEDS: &[Need] = &[
+    ("npm", "npm"),
+    ("perl", "perl"),
+    ("python3-pip", "pip3"),
+    ("shellcheck", "shellcheck"),
+];
 
 pub fn run(tally: &mut Tally) -> Result<()> {
     packages::require(&[NEEDS, build::NEEDS].concat())?;
@@ -19,6 +24,8 @@ pub fn run(tally: &mut Tally) -> Result<()> {
     tally.check("clippy", clippy());
     tally.check("layers", super::layers::check());
     tally.check("shellcheck", shellcheck());
+    tally.check("ruff", script_linter("ruff", "py"));
+    tally.check("eslint", script_linter("eslint", "mjs"));
     tally.check("C analyzer", analyze_c());
     tally.check("checkpatch", kernel::checkpatch());
     Ok(())
@@ -58,6 +65,15 @@ fn shellcheck() -> Result<()> {
     let mut scripts = sources(".", "sh")?;
     scripts.push(paths::checkout().join(".ci/run"));
     Command::new("shellcheck").args(scripts).run()
+}
+
+/// Python and JavaScript are used only by tests, so they have no type checker.
+fn script_linter(name: &str, extension: &str) -> Result<()> {
+    let mut lint = script(include_str!("script-linter.sh"));
+    lint.arg(name).arg(paths::cache()?.join("linters"));
+    lint.args(sources(".", extension)?)
+        .current_dir(paths::checkout())
+        .run()
 }
 
 /// The patcher's core. Guest programs get the same flags when they are built.

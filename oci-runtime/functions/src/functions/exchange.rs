@@ -5,51 +5,45 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use axum::body::Body;
 use http_body_util::channel::{Channel, Sender};
-use http_body_util::{BodyExt, Either, LengthLimitError, Limited};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::{Body as _, Bytes, Incoming};
-use hyper::header::{self, HeaderMap, HeaderValue};
-use hyper::{Request, Response, Uri, Version};
+use hyper::header::{self, HeaderValue};
+use hyper::{Request, Response, Uri};
 use tokio::time::{Instant, timeout_at};
 
-use crate::pool::{Lease, Pool};
-use crate::refusal::{Body, ERROR_HEADER, Refusal};
-use crate::say;
-use crate::upstream::{self, Connection, RequestBody};
+use super::Version;
+use super::pool::{Lease, Pool};
+use super::refusal::{ERROR_HEADER, Refusal};
+use crate::http::proxy::{self, Upgrade};
+use crate::http::upstream::{self, Connection, RequestBody};
 
 /// An answer that says it is no longer than this is passed on whole, or replaced by an error.
 const HELD_BACK: u64 = 64 << 10;
 /// How many clones are tried for a request that none has seen.
 const ATTEMPTS: usize = 3;
-/// These concern one connection, and do not pass a proxy.
-const HOP_BY_HOP: [&str; 7] = [
-    "connection",
-    "expect",
-    "keep-alive",
-    "proxy-connection",
-    "te",
-    "transfer-encoding",
-    "upgrade",
-];
 
 /// `path` is what follows the function's name.
 pub async fn forward(
-    pool: &Arc<Pool>,
-    request: Request<Incoming>,
+    version: Arc<Version>,
+    mut request: Request<Incoming>,
     path: Uri,
     client: IpAddr,
 ) -> Response<Body> {
-    let start = Instant::now();
+    let (pool, start) = (&version.pool, Instant::now());
     let deadline = start + pool.function.timeout.0;
     let answer = async {
-        let request = rewrite(pool, request, path, client)?;
-        let (call, response) = deliver(pool, request).await?;
-        call.pass_on(response, deadline).await
+        let upgrade = proxy::prepare_request(&mut request, path);
+        let request = rewrite(pool, request, client)?;
+        let (call, response) = deliver(&version, request).await?;
+        call.pass_on(response, upgrade, deadline).await
     };
     let answer = timeout_at(deadline, answer).await;
     let answer = answer.unwrap_or(Err(Refusal::TooSlow));
     if let Err(Refusal::Failed(cause) | Refusal::NotStarted(cause)) = &answer {
-        say(format_args!("{}: a request failed: {cause}", pool.name));
+        pool.log
+            .say(format_args!("{}: a request failed: {cause}", pool.name));
     }
     let response = answer.unwrap_or_else(Refusal::response);
     pool.counters.count(response.status().as_u16());
@@ -60,56 +54,33 @@ pub async fn forward(
 fn rewrite(
     pool: &Pool,
     request: Request<Incoming>,
-    path: Uri,
     client: IpAddr,
 ) -> Result<Request<RequestBody>, Refusal> {
     let ((mut head, body), limit) = (request.into_parts(), pool.function.max_body.0);
     if body.size_hint().lower() > limit {
         return Err(Refusal::TooLarge);
     }
-    (head.uri, head.version) = (path, Version::HTTP_11);
     let headers = &mut head.headers;
-    strip(headers);
-    if body.size_hint().exact().is_none() {
-        headers.insert(
-            header::TRANSFER_ENCODING,
-            HeaderValue::from_static("chunked"),
-        );
-    }
-    let localhost = HeaderValue::from_static("localhost");
-    headers.entry(header::HOST).or_insert(localhost);
     let value = |text: String| HeaderValue::try_from(text).map_err(Refusal::failed);
     headers.append("x-forwarded-for", value(client.to_string())?);
     headers.insert("x-forwarded-prefix", value(format!("/{}", pool.name))?);
-    let body = Limited::new(body, limit as usize).boxed();
+    let body = Limited::new(body, limit as usize).boxed_unsync();
     Ok(Request::from_parts(head, body))
-}
-
-fn strip(headers: &mut HeaderMap) {
-    let named = headers.get_all(header::CONNECTION).iter();
-    let named = named.filter_map(|value| value.to_str().ok());
-    let named = named.flat_map(|value| value.split(','));
-    let named: Vec<_> = named.map(|name| name.trim().to_owned()).collect();
-    if headers.contains_key(header::TRANSFER_ENCODING) {
-        headers.remove(header::CONTENT_LENGTH);
-    }
-    for name in named.iter().map(String::as_str).chain(HOP_BY_HOP) {
-        headers.remove(name);
-    }
 }
 
 /// A request that a clone is answering.
 struct Call {
     lease: Lease,
     connection: Connection,
-    port: u16,
+    version: Arc<Version>,
 }
 
 async fn deliver(
-    pool: &Arc<Pool>,
+    version: &Arc<Version>,
     mut request: Request<RequestBody>,
 ) -> Result<(Call, Response<Incoming>), Refusal> {
-    let (place, port) = (pool.admit().await?, pool.function.port.get());
+    let pool = &version.pool;
+    let (place, port) = (pool.admit().await?, pool.function.port());
     let (mut lease, mut attempts) = (pool.lease(place.clone()), 1);
     loop {
         let (mut connection, is_new) = match connect(&lease, port).await {
@@ -126,7 +97,7 @@ async fn deliver(
                 let call = Call {
                     lease,
                     connection,
-                    port,
+                    version: version.clone(),
                 };
                 return Ok((call, response));
             }
@@ -163,20 +134,27 @@ fn explain(error: &hyper::Error) -> Refusal {
 impl Call {
     async fn pass_on(
         self,
-        response: Response<Incoming>,
+        mut response: Response<Incoming>,
+        upgrade: Option<Upgrade>,
         deadline: Instant,
     ) -> Result<Response<Body>, Refusal> {
+        let length = response.body().size_hint().exact();
+        let is_framed =
+            length.is_some() || response.headers().contains_key(header::TRANSFER_ENCODING);
+        let tunnel = proxy::prepare_response(&mut response, upgrade).map_err(Refusal::failed)?;
         let (mut head, body) = response.into_parts();
-        let length = body.size_hint().exact();
-        let is_framed = length.is_some() || head.headers.contains_key(header::TRANSFER_ENCODING);
-        head.version = Version::HTTP_11;
-        strip(&mut head.headers);
         head.headers.remove(ERROR_HEADER);
+        if let Some(tunnel) = tunnel {
+            tokio::spawn(async move {
+                tunnel.await;
+                self.finish();
+            });
+            return Ok(Response::from_parts(head, Body::empty()));
+        }
         if length.is_some_and(|length| length <= HELD_BACK) {
             let whole = body.collect().await.map_err(|error| explain(&error))?;
-            self.lease.finish(self.connection);
-            let whole = Either::Left(whole.to_bytes().into());
-            return Ok(Response::from_parts(head, whole));
+            self.finish();
+            return Ok(Response::from_parts(head, whole.to_bytes().into()));
         }
         let (mut sender, stream) = Channel::new(1);
         // A task of its own, so that a client that stops reading cannot keep the clone.
@@ -186,7 +164,11 @@ impl Call {
                 sender.abort(io::ErrorKind::UnexpectedEof.into());
             }
         });
-        Ok(Response::from_parts(head, Either::Right(stream)))
+        Ok(Response::from_parts(head, Body::new(stream)))
+    }
+
+    fn finish(self) {
+        self.lease.finish(self.connection);
     }
 
     async fn copy(
@@ -201,24 +183,11 @@ impl Call {
         if !is_framed {
             // Such an answer ends when the connection does, which a crash also brings about.
             let instance = self.lease.instance().await.ok()?;
-            upstream::dial(&instance, self.port).await.ok()?;
+            upstream::dial(&instance, self.version.pool.function.port())
+                .await
+                .ok()?;
         }
-        self.lease.finish(self.connection);
+        self.finish();
         Some(())
     }
-}
-
-#[test]
-fn headers_of_one_hop_are_removed() {
-    let pairs = [
-        ("connection", "close, X-Secret"),
-        ("x-secret", "1"),
-        ("transfer-encoding", "chunked"),
-        ("content-length", "5"),
-        ("accept", "*/*"),
-    ];
-    let pairs = pairs.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
-    let mut headers = HeaderMap::from_iter(pairs);
-    strip(&mut headers);
-    assert_eq!(Vec::from_iter(headers.keys()), ["accept"]);
 }

@@ -1,19 +1,20 @@
 //! The clones of one function. They are made when requests need them, and dropped when idle.
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 
 use runxc_lifecycle::{Bridge, Sandbox, Template};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::{AbortHandle, spawn_blocking};
 
+use super::metrics::{Counted, Counters};
+use super::refusal::Refusal;
 use crate::config::Function;
-use crate::metrics::{Counted, Counters};
-use crate::refusal::Refusal;
-use crate::say;
-use crate::upstream::Connection;
+use crate::http::upstream::Connection;
+use crate::support::{Log, lock};
 
-/// Raised when a function can never start a clone again.
+/// Raised when a template can never start a clone again.
 pub static LOST: Notify = Notify::const_new();
 
 pub struct Pool {
@@ -22,12 +23,14 @@ pub struct Pool {
     pub template: Arc<Template>,
     pub bridge: Option<Arc<Bridge>>,
     pub counters: Counters,
+    pub log: Arc<Log>,
     /// One for each request that may be in a clone.
     places: Arc<Semaphore>,
     /// One for each clone that may exist, from before its start until its VM has gone.
     slots: Arc<Semaphore>,
     /// Those that take further requests.
     members: Mutex<Vec<Member>>,
+    is_closed: AtomicBool,
 }
 
 struct Member {
@@ -59,10 +62,6 @@ pub struct Lease {
     _place: Arc<OwnedSemaphorePermit>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Pool {
     pub fn new(
         name: String,
@@ -70,17 +69,20 @@ impl Pool {
         template: Arc<Template>,
         bridge: Option<Arc<Bridge>>,
         counters: Counters,
+        log: Arc<Log>,
     ) -> Arc<Self> {
         let [each, most] = [function.concurrency, function.max_instances].map(|n| n.get());
         Arc::new(Self {
             places: Arc::new(Semaphore::new(usize::from(each) * usize::from(most))),
             slots: Arc::new(Semaphore::new(most.into())),
             members: Mutex::default(),
+            is_closed: false.into(),
             name,
             function,
             template,
             bridge,
             counters,
+            log,
         })
     }
 
@@ -165,10 +167,11 @@ impl Pool {
         let on_end = move |reason| {
             drop(slot);
             // Without a worker, it was killed on purpose.
-            if let Some(worker) = worker.upgrade() {
+            if let Some(worker) = worker.upgrade().filter(|_| !pool.is_closed.load(Relaxed)) {
                 pool.counters.crashes.inc();
                 pool.retire(&worker);
-                say(format_args!("{}: a clone is lost: {reason}", pool.name));
+                pool.log
+                    .say(format_args!("{}: a clone is lost: {reason}", pool.name));
             }
         };
         let spawned = self.template.spawn(self.bridge.as_ref(), on_end);
@@ -178,6 +181,20 @@ impl Pool {
             Err(_) => {}
         }
         spawned.map(Arc::new).map_err(|error| error.to_string())
+    }
+
+    /// For a pool without requests. Returns once its clones have written their files back and gone.
+    pub async fn drain(&self) {
+        lock(&self.members).clear();
+        let all = self.function.max_instances.get().into();
+        // The semaphore is never closed.
+        let _ = self.slots.acquire_many(all).await;
+    }
+
+    /// Ends its clones now, which then do not count as crashes.
+    pub fn close(&self) -> runxc_lifecycle::Result<()> {
+        self.is_closed.store(true, Relaxed);
+        self.template.close()
     }
 
     fn retire(&self, worker: &Arc<Worker>) {
@@ -192,9 +209,11 @@ impl Pool {
         };
         member.requests -= 1;
         if member.requests == 0 {
-            let (pool, worker) = (self.clone(), Arc::downgrade(worker));
+            let (pool, worker) = (Arc::downgrade(self), Arc::downgrade(worker));
+            let idle = self.function.idle.0;
             let expire = async move {
-                tokio::time::sleep(pool.function.idle.0).await;
+                tokio::time::sleep(idle).await;
+                let Some(pool) = pool.upgrade() else { return };
                 lock(&pool.members).retain(|member| {
                     member.requests > 0 || Arc::as_ptr(&member.worker) != worker.as_ptr()
                 });

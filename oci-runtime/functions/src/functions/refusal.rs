@@ -2,16 +2,12 @@
 
 use std::fmt::Display;
 
-use http_body_util::channel::Channel;
-use http_body_util::{Either, Full};
-use hyper::body::Bytes;
+use axum::body::Body;
 use hyper::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER};
 use hyper::{Response, StatusCode};
 
 /// Tells the host's errors from a function's own.
 pub const ERROR_HEADER: &str = "runxc-fn-error";
-
-pub type Body = Either<Full<Bytes>, Channel<Bytes, std::io::Error>>;
 
 #[derive(Clone, Debug)]
 pub enum Refusal {
@@ -55,7 +51,7 @@ impl Refusal {
 }
 
 pub fn text(content: String, kind: &'static str) -> Response<Body> {
-    let mut response = Response::new(Either::Left(content.into()));
+    let mut response = Response::new(content.into());
     let kind = HeaderValue::from_static(kind);
     response.headers_mut().insert(CONTENT_TYPE, kind);
     response
