@@ -24,7 +24,7 @@ fn one_sandbox_is_bounded() {
             .unwrap()
     };
     send("GET /files?path=/big", "", &[]).fails_with(413, "max_output");
-    send("POST /files?path=/new", "", &[1; 60_000]).fails_with(507, "No space left");
+    send("POST /files?path=/new", "", &[1; 60_000]).fails_with(507, "no space left");
     host.sh(&sandbox, "rm /big");
     send("POST /files?path=/new", "", &[1; 70_000]).fails_with(413, "max_body");
     sh("head -c 1M /dev/zero | gzip >$1")
