@@ -3,15 +3,20 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::{Container, Namespace, Run, Running, sh};
+use crate::{Container, Namespace, Rootfs, Run, Running, json, sh};
 
 /// Each host has a bridge, and a VXLAN joins the two. The client is on the first one's.
 pub struct Hosts {
+    /// The other containers of its pod. Each keeps its ID. Their state is in the first's bundle, so
+    /// they are dropped before it.
+    pub members: Vec<[Container; 2]>,
     /// The container as each host sees it. It starts on the first.
     pub sides: [Container; 2],
+    /// Whether each side has a root of its own.
+    is_apart: bool,
     pub client: Namespace,
     pub hosts: [Namespace; 2],
-    _container_namespaces: [Namespace; 2],
+    container_namespaces: [Namespace; 2],
 }
 
 impl Hosts {
@@ -49,8 +54,47 @@ impl Hosts {
             sides: [container.namespace("network", inner_a.path()), twin],
             client,
             hosts: [a, b],
-            _container_namespaces: [inner_a, inner_b],
+            container_namespaces: [inner_a, inner_b],
+            members: Vec::new(),
+            is_apart: false,
         }
+    }
+
+    /// The second side gets a fresh busybox root, so the files must be copied.
+    pub fn apart(mut self) -> Self {
+        self.is_apart = true;
+        let members = self.members.iter_mut().map(|sides| &mut sides[1]);
+        for twin in members.chain([&mut self.sides[1]]) {
+            twin.rootfs = Rootfs::busybox();
+            twin.config["root"]["path"] = json!(twin.rootfs.path());
+        }
+        self
+    }
+
+    pub fn with_member(mut self, member: Container) -> Self {
+        let mut twin = member.twin();
+        twin.id.clone_from(&member.id);
+        let mut places = self.sides.iter().zip(&self.container_namespaces);
+        self.members.push([member, twin].map(|member| {
+            let (first, network) = places.next().unwrap();
+            member
+                .sharing_state_with(first)
+                .namespace("network", network.path())
+        }));
+        self
+    }
+
+    /// The options that name the pod's other bundles on one side.
+    pub fn member_options(&self, side: usize) -> Vec<String> {
+        let option = |sides: &[Container; 2]| {
+            sides[side].cli();
+            format!(
+                "--member={}={}",
+                sides[side].id,
+                sides[side].bundle().display()
+            )
+        };
+        self.members.iter().map(option).collect()
     }
 
     /// `runxc migrate WORDS... ID` on one host.
@@ -58,6 +102,12 @@ impl Hosts {
         let plain = self.sides[side].command(&[&["migrate"], words].concat());
         let mut command = self.hosts[side].command(plain.get_program().to_str().unwrap());
         command.args(plain.get_args());
+        if words[0] == "send" {
+            command.args(self.is_apart.then_some("--copy-files"));
+            command.args(self.members.first().map(|_| "--pod"));
+        } else {
+            command.args(self.member_options(side));
+        }
         command.current_dir(self.sides[side].bundle());
         command
     }

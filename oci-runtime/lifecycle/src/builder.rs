@@ -30,6 +30,7 @@ pub struct ContainerBuilder<'a> {
     pub(crate) bundle: &'a Path,
     pub(crate) options: Options,
     pub(crate) io: ProxyIo,
+    pub(crate) members: Vec<ContainerBuilder<'a>>,
 }
 
 impl Runtime {
@@ -40,11 +41,18 @@ impl Runtime {
             bundle,
             options: Options::default(),
             io: ProxyIo::default(),
+            members: Vec::new(),
         }
     }
 }
 
 impl ContainerBuilder<'_> {
+    /// Another container of the pod that is restored or received, under the ID that it had.
+    pub fn member(mut self, member: Self) -> Self {
+        self.members.push(member);
+        self
+    }
+
     pub fn options(self, options: Options) -> Self {
         Self { options, ..self }
     }

@@ -16,7 +16,7 @@ mod foreground;
 mod store;
 
 pub use builder::{ContainerBuilder, Options};
-pub use commands::read_resources;
+pub use commands::{Engine, read_resources};
 pub use container::{Container, Runtime};
 pub use deprecated::*;
 pub use foreground::Foreground;
@@ -27,8 +27,8 @@ pub use runxc_network::localhost::PortForwarder;
 pub use runxc_protocol::{Bytes, ProcessInfo, Stats};
 pub use runxc_sandbox::{
     BootTemplates, Budget, CLONE_NAME, CgroupManager, Launch, OOM_NOTICE, Pass, ProxyIo, Report,
-    Sandbox, SavedLayer, Strategy, Template, TemplateInfo, TemplateOptions, TemplateVm,
-    fork_helper,
+    Sandbox, SavedLayer, SendOptions, Strategy, Template, TemplateInfo, TemplateOptions,
+    TemplateVm, fork_helper,
 };
 pub use runxc_spec::{OCI_VERSION, ProcessSpec, Settings, State, User, features, parse_size};
 pub use runxc_sys::report::LogFormat;

@@ -56,6 +56,9 @@ pub struct Record {
     /// Where it has volumes mounted. The first release did not record that.
     #[serde(default)]
     pub volumes: Option<Vec<String>>,
+    /// An engine has made it, and it waits for a migration to fill its VM.
+    #[serde(default)]
+    pub is_arriving: bool,
 }
 
 impl Record {

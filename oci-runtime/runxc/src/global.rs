@@ -28,6 +28,9 @@ pub struct Global {
     /// Accepted for runc's sake: runxc detects it
     #[arg(long, hide = true, value_parser = ["true", "false", "auto"])]
     rootless: Option<String>,
+    /// From `migrate receive --podman`, through podman
+    #[arg(long, hide = true)]
+    pub arrival: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -27,7 +27,7 @@ pub use cgroup::{Budget, Cgroup, CgroupManager, HostLimits};
 pub use helper::{CLONE_NAME, Placement, fork_helper};
 pub use launcher::{Launcher, spawn_exec_proxy};
 pub use manifest::Manifest;
-pub use migration::{Incoming, Offer, Pass, Report, Storage, Strategy};
+pub use migration::{Incoming, Offer, Pass, Report, SendOptions, Storage, Strategy};
 pub use namespaces::{Joined, ProcessNamespaces};
 pub use proxy::{
     ContainerSetup, ExecProxy, Launch, OOM_NOTICE, Origin, Proxy, ProxyIo, Streams, sync_network,

@@ -10,9 +10,11 @@ use crate::sandbox::Sandbox;
 
 /// Raise this when an older runxc would misread a manifest.
 const VERSION: u32 = 1;
+/// That of a pod, which has `members`.
+const POD_VERSION: u32 = 2;
 const MAX_RAM: u64 = 1 << 46;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Manifest {
     version: u32,
     pub guest_name: String,
@@ -23,25 +25,38 @@ pub struct Manifest {
     volumes: Vec<String>,
     /// What `update` has changed.
     pub updates: Value,
+    /// The other containers of its VM, by their IDs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub members: Vec<(String, Manifest)>,
 }
 
 impl Manifest {
     pub fn parse(text: &[u8]) -> Result<Self> {
         const NAME: &str = "the container's manifest";
         let version = json::parse::<Value>(text, NAME)?["version"].take();
-        if version != VERSION {
+        if version != VERSION && version != POD_VERSION {
             return Err(Error::refused(
                 format!("version {version} of {NAME}"),
-                format!("this runxc reads version {VERSION}"),
+                format!("this runxc reads version {VERSION} and {POD_VERSION}"),
             ));
         }
         let manifest: Self = json::parse(text, NAME)?;
-        let (name, vm) = (&manifest.guest_name, &manifest.resources);
-        let is_name = name.len() == 16 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
-        if !is_name || vm.ram > MAX_RAM || vm.largest().capacity > vm.ram {
+        let is_plain = |member: &(String, Self)| member.1.is_sound() && member.1.members.is_empty();
+        if !manifest.is_sound() || !manifest.members.iter().all(is_plain) {
             return Err(Error::invalid(NAME, "no runxc wrote it"));
         }
         Ok(manifest)
+    }
+
+    fn is_sound(&self) -> bool {
+        let (name, vm) = (&self.guest_name, &self.resources);
+        let is_name = name.len() == 16 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+        is_name && vm.ram <= MAX_RAM && vm.largest().capacity <= vm.ram
+    }
+
+    pub fn add_member(&mut self, id: String, member: Self) {
+        self.version = POD_VERSION;
+        self.members.push((id, member));
     }
 
     pub fn to_vec(&self) -> Result<Vec<u8>> {
@@ -66,21 +81,23 @@ impl Manifest {
 }
 
 impl Sandbox {
-    /// Fails unless its container has the VM to itself. The arguments are that container's.
-    pub fn manifest(&self, stdio: Stdio, volumes: Vec<String>, updates: Value) -> Result<Manifest> {
-        let container = self.subject()?;
-        if self.is_shared() || !container.network_socket.exists() {
-            let reason = "a VM is saved whole, and only for the container that started it";
-            return Err(Error::refused("saving or moving a pod", reason));
-        }
-        Ok(Manifest {
+    /// That of one of its containers.
+    pub fn manifest(
+        &self,
+        guest_name: String,
+        stdio: Stdio,
+        volumes: Vec<String>,
+        updates: Value,
+    ) -> Manifest {
+        Manifest {
             version: VERSION,
-            guest_name: container.name.clone(),
+            members: Vec::new(),
+            guest_name,
             resources: self.resources.clone(),
             stdio,
             volumes,
             updates,
-        })
+        }
     }
 }
 
@@ -103,7 +120,7 @@ mod tests {
         let as_value = |text| serde_json::from_slice::<Value>(text).unwrap();
         assert_eq!(as_value(&written), as_value(VERSION_1.as_bytes()));
         let refusal = |old, new| parse(old, new).unwrap_err().to_string();
-        assert!(refusal("\"version\": 1", "\"version\": 2").contains("reads version 1"));
+        assert!(refusal("\"version\": 1", "\"version\": 3").contains("reads version 1"));
         assert!(refusal("0123456789abcdef", "../../../../etc/").contains("no runxc wrote it"));
         assert!(refusal("113246208", "4096").contains("no runxc wrote it"));
     }

@@ -9,15 +9,15 @@ use runxc_monitor::{Client, Patience, TIME_LIMIT, call};
 use runxc_protocol::{Request, Task};
 use runxc_sys::trace;
 
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Member, Sandbox};
 
-/// A container that stands still, with all that it has stored on the host. When this is dropped it
-/// runs on, and so does its VM if that was saved.
+/// Containers that stand still, with all that they have stored on the host. When this is dropped
+/// they run on, and so does their VM if that was saved.
 pub struct Suspended {
     monitor: Arc<Client>,
-    name: String,
     ram: u64,
-    _connection: UnixStream,
+    /// By their names.
+    containers: Vec<(String, UnixStream)>,
 }
 
 impl Sandbox {
@@ -26,19 +26,21 @@ impl Sandbox {
     }
 
     pub(crate) fn suspend_through(&self, monitor: Arc<Client>) -> Result<Suspended> {
-        let container = self.subject()?;
-        // The guest thaws what this freezes, so a paused container must be left alone.
-        let (id, freeze) = (container.name.clone(), container.status != Status::Paused);
-        let mut connection = monitor.guest(TIME_LIMIT)?;
-        call(&mut connection, &Request::Suspend { id, freeze })?;
+        let suspend = |container: &Member| {
+            // The guest thaws what this freezes, so a paused container must be left alone.
+            let (id, freeze) = (container.name.clone(), container.status != Status::Paused);
+            let mut connection = monitor.guest(TIME_LIMIT)?;
+            call(&mut connection, &Request::Suspend { id, freeze })?;
+            Ok((container.name.clone(), connection))
+        };
+        let containers = self.containers.iter().map(suspend).collect::<Result<_>>()?;
         trace::step("container suspended");
         monitor.perform(&Task::WriteBack {}, Patience::AMPLE)?;
         trace::step("files written back");
         Ok(Suspended {
             monitor,
-            name: container.name.clone(),
             ram: self.resources.ram,
-            _connection: connection,
+            containers,
         })
     }
 }
@@ -46,10 +48,10 @@ impl Sandbox {
 impl Suspended {
     /// Lets a restore tell whether they have changed since.
     pub fn note_mapped_files(&self) -> Result<()> {
-        let task = Task::NoteMappedFiles {
-            id: self.name.clone(),
-        };
-        self.monitor.perform(&task, Patience::AMPLE)?;
+        for (id, _) in &self.containers {
+            self.monitor
+                .perform(&Task::NoteMappedFiles { id: id.clone() }, Patience::AMPLE)?;
+        }
         trace::step("mapped files noted");
         Ok(())
     }

@@ -52,6 +52,18 @@ impl SetupChannel {
     }
 }
 
+impl From<OwnedFd> for SetupChannel {
+    fn from(socket: OwnedFd) -> Self {
+        Self(socket.into())
+    }
+}
+
+impl AsFd for SetupChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 fn gone() -> Error {
     Error::Failed("a process of the container was killed while it was being set up".into())
 }

@@ -1,6 +1,7 @@
 //! A fault after each step of a migration, on either side, and then what the sender's message advises.
 
 use std::fs;
+use std::path::PathBuf;
 
 use runxc_tests::{Container, Counter, Hosts, Run, sh, wait_until};
 
@@ -14,23 +15,39 @@ enum Side {
 
 struct Subject {
     hosts: Hosts,
-    counter: Counter,
+    /// As each host has it.
+    counters: [Counter; 2],
     /// The host on which the container runs, if it does.
     place: Option<usize>,
 }
 
 impl Subject {
-    fn new() -> Self {
-        let (container, counter) = Counter::in_container(Container::busybox(), "lock");
+    /// The hard case is a pod whose files must be copied.
+    fn new(is_hard: bool) -> Self {
+        let (container, _) = Counter::in_container(Container::busybox(), "lock");
+        let mut hosts = Hosts::around(container);
+        if is_hard {
+            hosts = hosts
+                .with_member(Container::busybox().args(&["sleep", "1d"]))
+                .apart();
+        }
+        let root = |side: &Container| PathBuf::from(side.config["root"]["path"].as_str().unwrap());
+        let counters = hosts
+            .sides
+            .each_ref()
+            .map(|side| Counter(root(side).join("count")));
         Self {
-            hosts: Hosts::around(container),
-            counter,
+            hosts,
+            counters,
             place: None,
         }
     }
 
+    /// For each container of the pod.
     fn verb(&self, host: usize, words: &[&str]) {
-        self.hosts.sides[host].command(words).run().ok();
+        for sides in [&self.hosts.sides].into_iter().chain(&self.hosts.members) {
+            sides[host].command(words).run().ok();
+        }
     }
 
     fn source(&mut self) -> usize {
@@ -42,9 +59,9 @@ impl Subject {
                 .args([namespace.unwrap(), Hosts::CONTAINER])
                 .run()
                 .ok();
-            self.counter.reset();
+            self.counters[0].reset();
             self.verb(0, &["run", "--detach"]);
-            self.counter.assert_goes_on();
+            self.counters[0].assert_goes_on();
         }
         self.place.unwrap_or(0)
     }
@@ -114,7 +131,11 @@ impl Subject {
         self.place = self.settle(source, &statuses);
         match self.place {
             Some(host) => {
-                self.counter.assert_goes_on();
+                self.counters[host].assert_goes_on();
+                for sides in &self.hosts.members {
+                    assert_eq!(sides[host].exec("pidof sleep").ok(), "1");
+                    assert_eq!(sides[1 - host].status(), "absent");
+                }
                 assert_eq!(self.hosts.sides[host].exec("pidof witness").ok(), "1");
             }
             None => assert!(
@@ -122,7 +143,7 @@ impl Subject {
                 "{evidence}"
             ),
         }
-        self.counter.check();
+        self.counters[self.place.unwrap_or(source)].check();
         steps
     }
 
@@ -137,16 +158,16 @@ impl Subject {
             return None;
         }
         if statuses[owner] == "paused" {
-            self.verb(owner, &["resume"]);
+            self.hosts.sides[owner].command(&["resume"]).run().ok();
         }
         Some(owner)
     }
 }
 
-fn after_each_step(blow: Blow) {
-    let mut subject = Subject::new();
+fn after_each_step(blow: Blow, is_hard: bool) {
+    let mut subject = Subject::new(is_hard);
     let counts = subject.migrate(None).map(|steps| steps.len());
-    assert_eq!(counts, [10, 15]);
+    assert_eq!(counts, if is_hard { [14, 26] } else { [10, 15] });
     for (side, count) in [Side::Sender, Side::Receiver].into_iter().zip(counts) {
         for step in 1..=count {
             subject.migrate(Some((side, step, blow)));
@@ -157,23 +178,47 @@ fn after_each_step(blow: Blow) {
 #[test]
 #[ignore = "long"]
 fn errors() {
-    after_each_step(Blow::Error);
+    after_each_step(Blow::Error, false);
+}
+
+#[test]
+#[ignore = "long"]
+fn errors_with_a_pod_and_its_files() {
+    after_each_step(Blow::Error, true);
 }
 
 #[test]
 #[ignore = "long"]
 fn killed_commands() {
-    after_each_step(Blow::KillCommand);
+    after_each_step(Blow::KillCommand, false);
+}
+
+#[test]
+#[ignore = "long"]
+fn killed_commands_with_a_pod_and_its_files() {
+    after_each_step(Blow::KillCommand, true);
 }
 
 #[test]
 #[ignore = "long"]
 fn killed_vms() {
-    after_each_step(Blow::KillVm);
+    after_each_step(Blow::KillVm, false);
+}
+
+#[test]
+#[ignore = "long"]
+fn killed_vms_with_a_pod_and_its_files() {
+    after_each_step(Blow::KillVm, true);
 }
 
 #[test]
 #[ignore = "long"]
 fn silences() {
-    after_each_step(Blow::Silence);
+    after_each_step(Blow::Silence, false);
+}
+
+#[test]
+#[ignore = "long"]
+fn silences_with_a_pod_and_its_files() {
+    after_each_step(Blow::Silence, true);
 }

@@ -4,12 +4,10 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
 use runxc_error::{Context, Result, Status};
-use runxc_sandbox::{Manifest, Sandbox};
-use runxc_spec::{Plan, Settings};
 use runxc_sys::trace;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use super::kill::GRACE;
+use super::group::Group;
 use crate::container::Container;
 
 pub(super) const SNAPSHOT: &str = "runxc.snapshot";
@@ -19,18 +17,31 @@ const MARKER: &str = "inventory.img";
 
 impl Container {
     /// Saves the container in a directory, and then removes it unless it is to go on. If that fails,
-    /// the container is as before, and so is an earlier snapshot in the directory.
+    /// the container is as before, and so is an earlier snapshot in the directory. A snapshot has a
+    /// whole VM, so a container of a pod must go on.
     pub fn checkpoint(&mut self, dir: &Path, leave_running: bool) -> Result<()> {
+        self.checkpoint_with(dir, leave_running, leave_running)
+    }
+
+    /// The same for all the containers of its VM.
+    pub fn checkpoint_pod(&mut self, dir: &Path, leave_running: bool) -> Result<()> {
+        self.checkpoint_with(dir, leave_running, true)
+    }
+
+    fn checkpoint_with(&mut self, dir: &Path, leave_running: bool, takes_pod: bool) -> Result<()> {
         trace::begin("checkpoint", &self.record.id);
-        let lock = self.lock_for("checkpoint", &[Status::Running, Status::Paused])?;
-        self.while_thawed_under(&lock, || self.save(dir, leave_running))?;
+        let group = self.lock_group("checkpoint", &[Status::Running, Status::Paused], takes_pod)?;
+        let (first, lock) = group.first();
+        first.while_thawed_under(lock, || group.save(dir, leave_running))?;
         // It is saved and has ended, whatever happens here.
-        if !leave_running && let Err(error) = self.destroy(&lock) {
+        if !leave_running && let Err(error) = group.destroy() {
             log::warn!("the container is saved, but is not yet deleted: {error}");
         }
         Ok(())
     }
+}
 
+impl Group {
     fn save(&self, dir: &Path, leave_running: bool) -> Result<()> {
         let sandbox = self.sandbox()?;
         let manifest = self.manifest(&sandbox)?;
@@ -38,6 +49,7 @@ impl Container {
         let file = open_partial(dir).context(&what)?;
         let save = || {
             let suspended = sandbox.suspend()?;
+            self.check_whole()?;
             suspended.note_mapped_files()?;
             suspended.save(&file, manifest.to_vec()?)?;
             publish(&file, dir).context(&what)?;
@@ -52,35 +64,6 @@ impl Container {
             true => Ok(()),
             false => self.retire(&sandbox),
         }
-    }
-
-    pub(super) fn manifest(&self, sandbox: &Sandbox) -> Result<Manifest> {
-        let volumes = match &self.record.volumes {
-            Some(places) => places.clone(),
-            None => self.plan()?.volume_places(),
-        };
-        sandbox.manifest(
-            self.record.stdio.clone(),
-            volumes,
-            self.record.updates.clone(),
-        )
-    }
-
-    /// The plan that it was created from. This looks at each volume, and so may wait for one.
-    pub(super) fn plan(&self) -> Result<Plan> {
-        Plan::new(
-            self.dir.config()?,
-            &self.record.bundle,
-            &Settings::default(),
-        )
-    }
-
-    /// Ends a paused VM that lives on elsewhere. The proxy gets to write the output that it has.
-    pub(super) fn retire(&self, sandbox: &Sandbox) -> Result<()> {
-        sandbox.retire(GRACE)?;
-        self.stops_within(GRACE);
-        trace::step("VM ended");
-        Ok(())
     }
 }
 

@@ -19,7 +19,7 @@ use runxc_spec::{Plan, Settings, UserNamespace, VmResources, json};
 use runxc_sys::process::Process;
 use runxc_sys::{FileId, trace};
 
-use super::restore::RestoreSource;
+use super::arrival::{Prepared, RestoreSource};
 use crate::builder::{ContainerBuilder, Options};
 use crate::container::{Container, Runtime};
 use crate::store::{self, Lock, Record, StateDir};
@@ -71,10 +71,11 @@ impl ContainerBuilder<'_> {
     /// fails, nothing is left.
     pub fn create(self) -> Result<Container> {
         trace::begin("create", self.id);
-        self.build(None)
+        Ok(self.build(None)?.container)
     }
 
-    pub(super) fn build(self, source: Option<RestoreSource>) -> Result<Container> {
+    /// With `source`, its VM has yet to be filled.
+    pub(super) fn build(self, source: Option<RestoreSource>) -> Result<Prepared> {
         let dir = StateDir::new(&self.runtime.root, self.id)?;
         let what = format!("cannot use the bundle {}", self.bundle.display());
         let bundle = self.bundle.canonicalize().context(what)?;
@@ -89,7 +90,7 @@ impl ContainerBuilder<'_> {
         }
         trace::step("configuration checked");
         let joined = Joined::open(&plan.namespaces)?;
-        let manifest = source.as_ref().map(|source| &source.manifest);
+        let manifest = source.as_ref().map(|source| source.manifest);
         let random = runxc_sys::random().context("cannot get random bytes")?;
         let record = Record {
             version: store::VERSION,
@@ -112,6 +113,7 @@ impl ContainerBuilder<'_> {
             is_handed_over: false,
             departing: Vec::new(),
             volumes: Some(plan.volume_places()),
+            is_arriving: false,
         };
         let mut creation = Creation {
             lock: dir.claim()?,
@@ -123,23 +125,23 @@ impl ContainerBuilder<'_> {
             plan: &plan,
             settings: &settings,
             joined: &joined,
-            must_stay: false,
         };
-        if let Err(error) = creation.run(&config, self.options, self.io, source) {
-            if !creation.must_stay {
-                warn_of(creation.container.destroy(&creation.lock));
-            }
-            return Err(error);
-        }
-        Ok(creation.container)
+        let made = creation.run(&config, self.options, self.io, source);
+        let Creation {
+            container, lock, ..
+        } = creation;
+        let setup = made.inspect_err(|_| warn_of(container.destroy(&lock)))?;
+        Ok(Prepared {
+            container,
+            lock,
+            setup,
+        })
     }
 }
 
-pub(super) struct Creation<'a> {
-    pub container: Container,
-    pub lock: Lock,
-    /// It may have run here, and its record is how anyone can tell.
-    pub must_stay: bool,
+struct Creation<'a> {
+    container: Container,
+    lock: Lock,
     plan: &'a Plan,
     settings: &'a Settings,
     joined: &'a Joined,
@@ -152,7 +154,7 @@ impl Creation<'_> {
         options: Options,
         io: ProxyIo,
         source: Option<RestoreSource>,
-    ) -> Result<()> {
+    ) -> Result<SetupChannel> {
         let (plan, dir) = (self.plan, self.container.dir.clone());
         let record = &mut self.container.record;
         record.cgroup = Cgroup::locate(options.cgroups, plan.cgroups_path.as_deref(), &record.id)?;
@@ -160,7 +162,7 @@ impl Creation<'_> {
         self.save()?;
         trace::step("state written");
 
-        let pod = self.join_pod(source.is_some())?;
+        let pod = self.join_pod(source.as_ref())?;
         if let Some(network) = self.joined.network.as_ref().filter(|_| plan.pod.is_some()) {
             runxc_network::refuse_firewall(network).map_err(Error::flatten)?;
         }
@@ -176,6 +178,9 @@ impl Creation<'_> {
                 (vm.resources.clone(), Some(vm), template, Some(network))
             }
         };
+        if let Some(source) = source.as_ref().filter(|_| pod.is_some()) {
+            source.manifest.resources_under(plan, self.settings)?;
+        }
         let mut guest = self.describe(pod.as_ref(), &resources)?;
         let common_volumes = pod.as_ref().map(|pod| pod.share_volumes(plan, &mut guest));
         let earlier = source.as_ref().map(|source| &source.manifest.stdio);
@@ -191,7 +196,7 @@ impl Creation<'_> {
             allow_spoofing: plan.may_spoof(),
             common_volumes: common_volumes.unwrap_or_default(),
             supervisor: options.supervisor,
-            origin: source.as_ref().map(RestoreSource::origin),
+            origin: source.as_ref().map(|source| source.origin),
         };
 
         let launcher = self.start_launcher(vm, &resources)?;
@@ -212,25 +217,37 @@ impl Creation<'_> {
             warn_of(template.learn_from(&sandbox));
         }
         options.launch.write_pid(self.container.state().pid)?;
-        match source {
-            Some(source) => self.fill_and_run(&sandbox, &setup, source),
-            None => {
-                trace::step("container set up in the guest");
-                self.detach(&setup)?;
-                self.container.set_status(Status::Created, &self.lock)
-            }
+        if source.is_some() {
+            self.container.repeat_updates(&sandbox)?;
+        } else {
+            trace::step("container set up in the guest");
+            self.container.detach(&setup)?;
+            self.container.set_status(Status::Created, &self.lock)?;
         }
+        Ok(setup)
     }
 
-    fn join_pod(&mut self, needs_own_vm: bool) -> Result<Option<Sandbox>> {
-        let Some((mut pod, record)) = self.container.runtime.find_pod(self.joined)? else {
+    fn join_pod(&mut self, source: Option<&RestoreSource>) -> Result<Option<Sandbox>> {
+        let found = self.container.runtime.find_pod(self.joined)?;
+        let monitor = found.as_ref().map(|(pod, _)| pod.monitor());
+        if let Some(source) = source.filter(|source| source.pod != monitor) {
+            return Err(Error::refused(
+                "this network namespace",
+                match source.pod {
+                    Some(_) => "the containers of a pod must all name the same one",
+                    None => "another container's VM is using it",
+                },
+            ));
+        }
+        let Some((mut pod, record)) = found else {
             return Ok(None);
         };
-        if needs_own_vm {
-            let reason = "another container's VM is using it";
-            return Err(Error::refused("this network namespace", reason));
-        }
-        pod.join(&self.container.dir.monitor_socket(), self.plan, self.joined)?;
+        pod.join(
+            &self.container.dir.monitor_socket(),
+            self.plan,
+            self.joined,
+            source.is_some(),
+        )?;
         self.container.record.sandbox = Some(record);
         Ok(Some(pod))
     }
@@ -352,9 +369,15 @@ impl Creation<'_> {
         setup.call(Setup::JoinSandbox, counters.as_ref().map(AsFd::as_fd))
     }
 
+    fn save(&self) -> Result<()> {
+        self.container.dir.save(&self.container.record, &self.lock)
+    }
+}
+
+impl Container {
     /// From here on the proxy no longer ends with this process.
     pub(super) fn detach(&self, setup: &SetupChannel) -> Result<()> {
-        let memory = self.container.record.cgroup.dir("memory");
+        let memory = self.record.cgroup.dir("memory");
         let open = |dir: &Path| {
             File::options()
                 .write(true)
@@ -365,9 +388,5 @@ impl Creation<'_> {
             Setup::Detach,
             memory.and_then(open).as_ref().map(AsFd::as_fd),
         )
-    }
-
-    fn save(&self) -> Result<()> {
-        self.container.dir.save(&self.container.record, &self.lock)
     }
 }

@@ -51,9 +51,10 @@ impl Container {
     /// back, and to pass on its output.
     pub(super) fn stop(&self) -> Result<()> {
         self.thaw_host()?;
-        // One that was handed over has written them already.
+        // One that was handed over has written them already, and one that is arriving has no guest.
         if !matches!(self.status(), Status::Creating | Status::Stopped)
             && !self.record.is_handed_over
+            && !self.record.is_arriving
         {
             let monitor = Client::connect(&self.dir.monitor_socket(), Patience::BRIEF.idle);
             let ends_within = |limit| self.stops_within(limit);

@@ -1,14 +1,16 @@
 //! `migrate send` and `migrate receive`.
 
 use std::io::{Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use runxc_error::{Error, Result, Status};
 use runxc_network::identity;
-use runxc_sandbox::{Incoming, Manifest, Offer, Pass, Report, Storage, Strategy, sync_network};
+use runxc_sandbox::{
+    Incoming, Manifest, Offer, Pass, Report, SendOptions, Storage, Strategy, sync_network,
+};
 use runxc_sys::trace;
 
-use super::restore::{Contents, RestoreSource};
+use super::arrival::Arrival;
 use crate::builder::{ContainerBuilder, Options};
 use crate::container::{Container, Runtime};
 use crate::store::Lock;
@@ -23,17 +25,36 @@ impl Container {
         strategy: Strategy,
         show: &mut dyn FnMut(Pass),
     ) -> Result<Report> {
+        self.send_with(link, &strategy.into(), show)
+    }
+
+    pub fn send_with(
+        &mut self,
+        link: impl Read + Write,
+        options: &SendOptions,
+        show: &mut dyn FnMut(Pass),
+    ) -> Result<Report> {
         trace::begin("migrate send", &self.record.id);
         // Not under the lock, as a volume may have stopped answering.
-        let storage = Storage::of(&self.plan()?)?;
-        let lock = self.lock_for("move", &[Status::Running])?;
-        let (sandbox, mut is_committed) = (self.sandbox()?, false);
-        let offer = (self.manifest(&sandbox)?, storage);
-        let sent = sandbox.send(link, offer, strategy, show, |addresses| {
-            (self.record.is_handed_over, self.record.departing) = (true, addresses);
-            self.set_status(Status::Paused, &lock)
-                .map(|()| is_committed = true)
-        });
+        let all = self.with_neighbours()?;
+        let storage = all.iter().map(Self::storage).collect::<Result<Vec<_>>>()?;
+        let mut group = self.lock_group("move", &[Status::Running], options.takes_pod)?;
+        group.require_same(&all)?;
+        let (sandbox, mut is_committed) = (group.sandbox()?, false);
+        if sandbox.has_common_volumes() {
+            return Err(Error::refused(
+                "moving a pod with an emptyDir",
+                "its kubelet would not know",
+            ));
+        }
+        let sent = sandbox.send(
+            link,
+            (group.manifest(&sandbox)?, &storage),
+            options,
+            show,
+            |addresses| group.hand_over(&addresses).map(|()| is_committed = true),
+        );
+        self.record = self.dir.load().unwrap_or(self.record.clone());
         let report = sent.map_err(|error| match is_committed {
             true => Error::Unsettled {
                 id: self.record.id.clone(),
@@ -42,28 +63,73 @@ impl Container {
             false => error,
         })?;
         // It runs there, whatever happens here.
-        if let Err(error) = self.retire(&sandbox).and_then(|()| self.destroy(&lock)) {
+        if options.engine.is_none()
+            && let Err(error) = group.retire(&sandbox).and_then(|()| group.destroy())
+        {
             log::warn!("the container has moved, but is not yet deleted here: {error}");
         }
         Ok(report)
     }
 
-    /// Lets a container run again that was paused for a migration.
-    pub(super) fn take_back(&mut self, lock: &Lock) -> Result<()> {
-        self.sandbox()?.take_back()?;
-        (self.record.is_handed_over, self.record.departing) = (false, Vec::new());
-        self.set_status(Status::Running, lock)
+    fn storage(&self) -> Result<Storage> {
+        Storage::of(&self.plan()?)
     }
 
-    /// Until the container runs here, deleting it takes the addresses away again.
-    pub(super) fn adopt_network(&mut self, offer: &Offer, lock: &Lock) -> Result<()> {
-        let namespace = self.network_namespace()?;
-        let lacking = identity::lacking(&namespace, &offer.network);
-        self.record.departing = lacking.map_err(Error::flatten)?;
-        self.dir.save(&self.record, lock)?;
+    /// Lets a container run again that was paused for a migration, and with it its pod.
+    pub(super) fn take_back(&mut self, lock: &Lock) -> Result<()> {
+        self.sandbox()?.take_back()?;
+        for mut other in self.neighbours()? {
+            let lock = other.lock_for("resume", &[Status::Paused, Status::Running])?;
+            other.mark_handed_over(None, &lock)?;
+        }
+        self.mark_handed_over(None, lock)
+    }
+
+    /// With the addresses that leave, or `None` if it stays after all.
+    pub(super) fn mark_handed_over(
+        &mut self,
+        addresses: Option<&identity::Addresses>,
+        lock: &Lock,
+    ) -> Result<()> {
+        self.record.is_handed_over = addresses.is_some();
+        self.record.departing = addresses.cloned().unwrap_or_default();
+        self.set_status(addresses.map_or(Status::Running, |_| Status::Paused), lock)
+    }
+}
+
+impl Arrival {
+    /// The directories that are `kept` are not overwritten.
+    pub(super) fn receive(
+        mut self,
+        incoming: &mut Incoming,
+        offer: &Offer,
+        kept: &[PathBuf],
+    ) -> Result<Container> {
+        let ours = self
+            .all
+            .iter()
+            .map(|it| it.container.storage())
+            .collect::<Result<Vec<_>>>()?;
+        incoming.check_storage(
+            &ours,
+            &[std::slice::from_ref(&offer.storage), &offer.more_storage].concat(),
+            kept,
+        )?;
+        self.adopt_network(offer)?;
+        self.fill_and_run(|sandbox| sandbox.receive(incoming))
+    }
+
+    /// Until the containers run here, deleting the last of them takes the addresses away again.
+    fn adopt_network(&mut self, offer: &Offer) -> Result<()> {
+        let namespace = self.first().network_namespace()?;
+        let lacking = identity::lacking(&namespace, &offer.network).map_err(Error::flatten)?;
+        for it in &mut self.all {
+            it.container.record.departing = lacking.clone();
+            it.container.dir.save(&it.container.record, &it.lock)?;
+        }
         identity::adopt(&namespace, &offer.network).map_err(Error::flatten)?;
         // Whatever the taps make of the new addresses, they do now.
-        sync_network(&self.dir.network_socket(), false)
+        sync_network(&self.first().dir.network_socket(), false)
     }
 }
 
@@ -88,10 +154,14 @@ impl ContainerBuilder<'_> {
         trace::begin("migrate receive", self.id);
         let mut incoming = Incoming::new(link);
         let received = incoming.read_offer().and_then(|offer| {
-            self.build(Some(RestoreSource {
-                manifest: Manifest::parse(offer.manifest.to_string().as_bytes())?,
-                contents: Contents::Stream(&mut incoming, offer),
-            }))
+            if offer.engine.is_some() {
+                return Err(Error::Failed(
+                    "podman's containers are offered; receive them with --podman".into(),
+                ));
+            }
+            let manifest = Manifest::parse(offer.manifest.to_string().as_bytes())?;
+            self.prepare(&manifest, None)?
+                .receive(&mut incoming, &offer, &[])
         });
         incoming.answer(&received);
         received

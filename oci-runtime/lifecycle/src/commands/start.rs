@@ -19,6 +19,9 @@ impl Container {
     pub fn start(&mut self) -> Result<()> {
         trace::begin("start", &self.record.id);
         let lock = self.lock_for("start", &[Status::Created])?;
+        if self.record.is_arriving {
+            return self.set_status(Status::Running, &lock);
+        }
         let hooks = self.dir.hooks()?;
         // Some engines set the network up only after `create`.
         sync_network(&self.dir.network_socket(), false)?;

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use clap::Args;
 use runxc_lifecycle::Runtime;
 
-use super::create::Run;
+use super::create::{Members, Run};
 use crate::global::Global;
 
 #[derive(Args)]
@@ -48,6 +48,9 @@ pub struct Checkpoint {
     /// Let the container go on afterwards
     #[arg(long)]
     leave_running: bool,
+    /// Take the other containers of its pod too
+    #[arg(long)]
+    pod: bool,
     /// Accepted for runc's sake: each snapshot is whole
     #[arg(long, hide = true)]
     parent_path: Option<PathBuf>,
@@ -67,6 +70,8 @@ pub struct Restore {
     common: Common,
     #[command(flatten)]
     run: Run,
+    #[command(flatten)]
+    members: Members,
     /// Accepted for runc's sake: the guest has no security modules
     #[arg(long, hide = true)]
     lsm_profile: Option<String>,
@@ -81,12 +86,16 @@ impl Checkpoint {
         }
         let leave_running = self.leave_running || self.pre_dump;
         let mut container = runtime.open(&self.id)?;
-        Ok(container.checkpoint(&self.common.image_path, leave_running)?)
+        Ok(match self.pod {
+            true => container.checkpoint_pod(&self.common.image_path, leave_running),
+            false => container.checkpoint(&self.common.image_path, leave_running),
+        }?)
     }
 }
 
 impl Restore {
     pub fn run(self, global: &Global) -> Result<u8> {
-        self.run.run(global, Some(&self.common.image_path))
+        self.run
+            .run(global, Some((&self.common.image_path, &self.members)))
     }
 }

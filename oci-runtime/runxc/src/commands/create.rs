@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use runxc_lifecycle::{ContainerBuilder, Foreground, Launch, Options, Runtime, fork_helper};
+use runxc_lifecycle::{
+    ContainerBuilder, Foreground, Launch, Options, ProxyIo, Runtime, fork_helper,
+};
 
 use crate::global::Global;
 use crate::logging;
@@ -67,7 +69,46 @@ pub struct Run {
     no_subreaper: bool,
 }
 
+/// The other containers of a pod that is restored or received.
+#[derive(Args)]
+pub struct Members {
+    /// Another container of the pod: the ID that it had, and its bundle here
+    #[arg(long, value_name = "ID=DIR", value_parser = |text: &str| text.split_once('=').map(|(id, dir)| (id.to_owned(), PathBuf::from(dir))).ok_or("it has no `=`"))]
+    member: Vec<(String, PathBuf)>,
+}
+
+impl Members {
+    pub fn add_to<'a>(
+        &'a self,
+        first: ContainerBuilder<'a>,
+        (runtime, global): (&'a Runtime, &Global),
+        io: impl Fn() -> Result<ProxyIo>,
+    ) -> Result<ContainerBuilder<'a>> {
+        self.member.iter().try_fold(first, |first, (id, bundle)| {
+            let launch = Launch {
+                detached: true,
+                ..Launch::default()
+            };
+            let options = Options {
+                launch,
+                cgroups: global.cgroup_manager(),
+                ..Options::default()
+            };
+            Ok(first.member(runtime.builder(id, bundle).options(options).io(io()?)))
+        })
+    }
+}
+
 impl Create {
+    pub fn run(&self, runtime: &Runtime, global: &Global) -> Result<()> {
+        let builder = self.builder(runtime, global, true)?;
+        match &global.arrival {
+            Some(arrival) => builder.create_for(arrival)?,
+            None => builder.create()?,
+        };
+        Ok(())
+    }
+
     pub fn builder<'a>(
         &'a self,
         runtime: &'a Runtime,
@@ -103,12 +144,14 @@ impl Create {
 
 impl Run {
     /// With `snapshot`, the container starts from that directory.
-    pub fn run(self, global: &Global, snapshot: Option<&Path>) -> Result<u8> {
+    pub fn run(self, global: &Global, snapshot: Option<(&Path, &Members)>) -> Result<u8> {
         let foreground = (!self.detach).then(Foreground::begin).transpose()?;
         let (runtime, create) = (global.runtime(), &self.create);
         let builder = create.builder(&runtime, global, self.detach)?;
         let mut container = match snapshot {
-            Some(dir) => builder.restore(dir)?,
+            Some((dir, members)) => members
+                .add_to(builder, (&runtime, global), logging::proxy_io)?
+                .restore(dir)?,
             None => builder.create()?,
         };
         let pid = container.proxy_pid();

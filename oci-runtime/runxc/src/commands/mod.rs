@@ -108,7 +108,7 @@ impl Command {
             Self::Migrate(migrate) => return migrate.run(global),
             Self::Check { report } => check::run(report)?,
             Self::Completions { shell } => manual::completions(shell)?,
-            Self::Create(create) => drop(create.builder(&runtime, global, true)?.create()?),
+            Self::Create(create) => create.run(&runtime, global)?,
             Self::Delete { force, id } => runtime.delete(&id, force)?,
             Self::Events(events) => events.run(&runtime)?,
             Self::Features => print(format_args!("{:#}", features()))?,

@@ -1,19 +1,28 @@
 //! The destination's side.
 
 use std::io::{Read, Write};
+use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
 
 use runxc_error::{Context, Error, Result};
 use runxc_monitor::{PageBuffer, TIME_LIMIT};
 use runxc_sys::trace;
 
+use super::files::Targets;
+use super::storage::Storage;
 use super::wire::{self, Frame, Message, Offer, Wire};
 use crate::sandbox::Sandbox;
+
+const SIGN_OF_LIFE: Duration = Duration::from_secs(1);
 
 /// A migration that is arriving.
 pub struct Incoming<'a> {
     wire: Wire<Box<dyn Link + 'a>>,
     /// The source's.
     features: u64,
+    files: Targets,
     is_committed: bool,
 }
 
@@ -27,6 +36,7 @@ impl<'a> Incoming<'a> {
         Self {
             wire: Wire::new(Box::new(link)),
             features: 0,
+            files: Targets::default(),
             is_committed: false,
         }
     }
@@ -35,6 +45,37 @@ impl<'a> Incoming<'a> {
         let offer = greet(&mut self.wire)?;
         self.features = offer.features;
         Ok(*offer)
+    }
+
+    /// Keeps the source waiting, for an offer that has an engine.
+    pub fn while_busy<T: Send>(&mut self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        thread::scope(|scope| {
+            let (done, result) = mpsc::channel();
+            scope.spawn(move || done.send(work()));
+            loop {
+                match result.recv_timeout(SIGN_OF_LIFE) {
+                    Err(RecvTimeoutError::Timeout) => self.wire.send(&Message::Working)?,
+                    result => return result.map_err(Error::flatten)?,
+                }
+            }
+        })
+    }
+
+    /// Each has the storage of each container. The directories that are `kept` are not overwritten.
+    pub fn check_storage(
+        &mut self,
+        ours: &[Storage],
+        theirs: &[Storage],
+        kept: &[PathBuf],
+    ) -> Result<()> {
+        match self.features & wire::FILES {
+            _ if ours.len() != theirs.len() => Err(wire::unexpected()),
+            0 => ours
+                .iter()
+                .zip(theirs)
+                .try_for_each(|(ours, theirs)| ours.check_against(theirs)),
+            _ => Targets::choose(ours, theirs, kept).map(|files| self.files = files),
+        }
     }
 
     /// Tells the source whether the container runs here.
@@ -73,10 +114,12 @@ impl Sandbox {
     pub fn receive(&self, incoming: &mut Incoming) -> Result<()> {
         let (monitor, wire) = (self.connect(TIME_LIMIT)?, &mut incoming.wire);
         let buffer = PageBuffer::new().context("cannot make a buffer")?;
-        wire.send(&match incoming.features & wire::SECTIONS {
-            0 => Message::Ready,
-            features => Message::Accepted { features },
-        })?;
+        wire.send(
+            &match incoming.features & (wire::SECTIONS | wire::COMPRESSION | wire::FILES) {
+                0 => Message::Ready,
+                features => Message::Accepted { features },
+            },
+        )?;
         let (mut is_first, mut is_filled) = (true, false);
         loop {
             let wants_answer = match wire.receive()? {
@@ -86,6 +129,13 @@ impl Sandbox {
                         trace::step("VM filled");
                     }
                     std::mem::take(&mut is_first) || is_filled
+                }
+                Frame::Files(records) if !is_filled => {
+                    incoming.files.apply(records).map(|()| false)?
+                }
+                Frame::Message(Message::ListFiles) => incoming.files.list(wire).map(|()| true)?,
+                Frame::Message(Message::Growth(bytes)) => {
+                    incoming.files.check_room(&bytes).map(|()| true)?
                 }
                 Frame::Message(Message::Sync) => true,
                 Frame::Message(Message::Go) if is_filled => {

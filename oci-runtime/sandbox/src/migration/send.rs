@@ -1,6 +1,7 @@
 //! The source's side.
 
 use std::io::{Read, Write};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
@@ -9,9 +10,12 @@ use std::time::{Duration, Instant};
 use runxc_error::{Context, Error, Result};
 use runxc_monitor::{Client, PageBuffer, Patience, TIME_LIMIT};
 use runxc_network::identity;
-use runxc_protocol::Task;
+use runxc_protocol::{Network, Task};
 use runxc_sys::trace;
+use serde_json::Value;
 
+use super::compression::Compression;
+use super::files::Sources;
 use super::pace::Pace;
 use super::storage::Storage;
 use super::wire::{self, Message, Offer, Wire};
@@ -27,6 +31,33 @@ pub enum Strategy {
     Live { downtime: Duration },
     /// Stops the guest first, and so sends each page once.
     StopAndCopy,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SendOptions {
+    pub strategy: Strategy,
+    /// The destination gets the roots and volumes that it does not share.
+    pub copies_files: bool,
+    /// The other containers of its VM go with it. Without this, a pod is refused.
+    pub takes_pod: bool,
+    /// For an engine at the destination, which is to make the containers. They stay paused here, for
+    /// this host's engine to remove.
+    pub engine: Option<Value>,
+    /// Only these go with it, and no route. By default the whole network does.
+    pub addresses: Option<Vec<IpAddr>>,
+}
+
+impl From<Strategy> for SendOptions {
+    fn from(strategy: Strategy) -> Self {
+        Self {
+            strategy,
+            copies_files: false,
+            takes_pod: false,
+            engine: None,
+            addresses: None,
+        }
+    }
 }
 
 /// How far a migration has got.
@@ -55,6 +86,7 @@ struct Sender<'a, L> {
     wire: Wire<L>,
     monitor: Arc<Client>,
     buffer: PageBuffer,
+    files: Sources,
     pass: Pass,
     show: &'a mut dyn FnMut(Pass),
 }
@@ -66,34 +98,39 @@ impl Sandbox {
     pub fn send(
         &self,
         link: impl Read + Write,
-        (manifest, storage): (Manifest, Storage),
-        strategy: Strategy,
+        (manifest, storage): (Manifest, &[Storage]),
+        options: &SendOptions,
         show: &mut dyn FnMut(Pass),
         commit: impl FnOnce(identity::Addresses) -> Result<()>,
     ) -> Result<Report> {
-        let namespace = self
-            .subject()?
-            .proxy
-            .ok_or(Error::NotRunning)?
-            .namespace("net");
-        let namespace = namespace.context("cannot open the container's network namespace")?;
+        let network = self.network_to_move(options)?;
+        let addresses = identity::addresses_of(&network);
+        let files = if options.copies_files { wire::FILES } else { 0 };
+        let (first, more) = storage.split_first().ok_or(Error::NotRunning)?;
         let offer = Offer {
             manifest: serde_json::to_value(manifest).map_err(Error::flatten)?,
-            storage,
-            network: identity::read(&namespace).map_err(Error::flatten)?,
-            features: wire::SECTIONS,
+            storage: first.clone(),
+            more_storage: more.into(),
+            engine: options.engine.clone(),
+            features: wire::SECTIONS | wire::COMPRESSION | files,
+            network,
         };
-        let addresses = identity::addresses_of(&offer.network);
         let mut sender = Sender {
             wire: Wire::new(link),
             monitor: self.connect(TIME_LIMIT)?,
             buffer: PageBuffer::new().context("cannot make a buffer")?,
+            files: Sources::default(),
             pass: Pass::default(),
             show,
         };
-        sender.begin(offer)?;
+        let features = sender.begin(offer)?;
         trace::step("offer accepted");
-        if let Strategy::Live { downtime } = strategy {
+        // A destination that lacks the feature has found all the storage shared.
+        if features & files != 0 {
+            sender.files = Sources::negotiate(&mut sender.wire, storage)?;
+            sender.files.pass(&mut sender.wire)?;
+        }
+        if let Strategy::Live { downtime } = options.strategy {
             let throttler = self.connect(TIME_LIMIT)?;
             thread::scope(|scope| {
                 let (throttles, changes) = mpsc::channel();
@@ -108,6 +145,8 @@ impl Sandbox {
         let _suspended = self.suspend_through(sender.monitor.clone())?;
         sender.monitor.rescan(true)?;
         trace::step("VM paused");
+        // The destination opens them when it has the last batch.
+        sender.files.pass(&mut sender.wire)?;
         sender.copy(true)?;
         sender.expect_ready()?;
         trace::step("last pass received");
@@ -120,6 +159,25 @@ impl Sandbox {
         })
     }
 
+    fn network_to_move(&self, options: &SendOptions) -> Result<Network> {
+        let namespace = self
+            .subject()?
+            .proxy
+            .ok_or(Error::NotRunning)?
+            .namespace("net");
+        let namespace = namespace.context("cannot open the container's network namespace")?;
+        let mut network = identity::read(&namespace).map_err(Error::flatten)?;
+        if let Some(kept) = &options.addresses {
+            (network.routes, network.neighbours) = Default::default();
+            for interface in &mut network.interfaces {
+                interface
+                    .addresses
+                    .retain(|address| kept.contains(&address.local));
+            }
+        }
+        Ok(network)
+    }
+
     /// Lets a VM run again that was paused by a [`send`](Self::send).
     pub fn take_back(&self) -> Result<()> {
         self.connect(TIME_LIMIT)?.resume()
@@ -127,20 +185,23 @@ impl Sandbox {
 }
 
 impl<L: Read + Write> Sender<'_, L> {
-    /// Returns once the destination has found itself fit, its CPU included.
-    fn begin(&mut self, offer: Offer) -> Result<()> {
+    /// Returns once the destination has found itself fit, its CPU included, with its features.
+    fn begin(&mut self, offer: Offer) -> Result<u64> {
         self.wire.send(&Message::Version(wire::VERSION))?;
         self.expect_ready()?;
         self.wire.send(&Message::Offer(Box::new(offer)))?;
-        let features = match self.wire.message()? {
+        let features = match self.wire.answer()? {
             Message::Accepted { features } => features,
-            other => require_ready(other).map(|()| 0)?,
+            other => other.require_ready().map(|()| 0)?,
         };
+        if features & wire::COMPRESSION != 0 {
+            self.wire.compression = Some(Compression::new().context("cannot compress")?);
+        }
         self.monitor.export(true, features & wire::SECTIONS != 0)?;
         let mut processor = Vec::new();
         self.monitor.collect(&self.buffer, &mut processor)?;
         self.wire.send_batch(&processor)?;
-        self.expect_ready()
+        self.expect_ready().map(|()| features)
     }
 
     /// Returns once the container runs at the destination. No answer lets it run here again: the
@@ -164,13 +225,16 @@ impl<L: Read + Write> Sender<'_, L> {
         // What is written now need not be once the container has stopped.
         self.monitor.perform(&Task::WriteBack {}, Patience::AMPLE)?;
         loop {
-            let (start, before) = (Instant::now(), self.wire.bytes_sent);
+            let (start, before) = (Instant::now(), self.wire.bytes_given);
             self.copy(false)?;
+            let after_memory = self.wire.bytes_given;
+            self.files.pass(&mut self.wire)?;
             self.wire.send(&Message::Sync)?;
             self.expect_ready()?;
             trace::step(format_args!("pass {} received", self.pass.number));
-            let changed = self.monitor.rescan(false)?;
-            if !pace.goes_on(self.wire.bytes_sent - before, start.elapsed(), changed) {
+            // The files are taken to change as much again.
+            let changed = self.monitor.rescan(false)? + (self.wire.bytes_given - after_memory);
+            if !pace.goes_on(self.wire.bytes_given - before, start.elapsed(), changed) {
                 return Ok(());
             }
             self.pass.throttle = pace.throttle();
@@ -198,17 +262,7 @@ impl<L: Read + Write> Sender<'_, L> {
     }
 
     fn expect_ready(&mut self) -> Result<()> {
-        require_ready(self.wire.message()?)
-    }
-}
-
-fn require_ready(answer: Message) -> Result<()> {
-    match answer {
-        Message::Ready => Ok(()),
-        Message::Refused(reason) => {
-            Err(Error::Failed(format!("the destination refuses: {reason}")))
-        }
-        _ => Err(wire::unexpected()),
+        self.wire.answer()?.require_ready()
     }
 }
 

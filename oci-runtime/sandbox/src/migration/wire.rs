@@ -1,6 +1,9 @@
-//! Frames on the link: a kind of one byte, a little-endian length of four, and JSON or a batch.
+//! Frames on the link: a kind of one byte, a little-endian length of four, and JSON, a batch or
+//! records about files.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
+use std::time::Instant;
 
 use runxc_error::{Error, Result, printable};
 use runxc_protocol::Network;
@@ -8,12 +11,19 @@ use runxc_vmm::MAX_BATCH;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::compression::{Compression, MAGIC};
+use super::files::Choice;
 use super::storage::Storage;
 
 /// Of this protocol. A receiver reads every earlier one.
 pub const VERSION: u32 = 1;
 /// A feature: the VM's state comes in snapshot format 2.
 pub const SECTIONS: u64 = 1 << 0;
+/// A feature: a frame that is not a message may be compressed.
+pub const COMPRESSION: u64 = 1 << 1;
+/// A feature: the source offers its files.
+pub const FILES: u64 = 1 << 2;
+const FILE_RECORDS: u8 = b'F';
 const MESSAGE: u8 = b'M';
 const BATCH: u8 = b'B';
 
@@ -33,13 +43,43 @@ pub enum Message {
     Accepted {
         features: u64,
     },
+    ListFiles,
+    Trees(Vec<Choice>),
+    /// In bytes, for each tree that is copied.
+    Growth(BTreeMap<usize, u64>),
+    /// The destination's engine is still making the containers.
+    Working,
+}
+
+impl Message {
+    pub fn require_ready(self) -> Result<()> {
+        match self.unless_refused()? {
+            Self::Ready => Ok(()),
+            _ => Err(unexpected()),
+        }
+    }
+
+    fn unless_refused(self) -> Result<Self> {
+        match self {
+            Self::Refused(reason) => {
+                Err(Error::Failed(format!("the destination refuses: {reason}")))
+            }
+            other => Ok(other),
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Offer {
     pub manifest: Value,
     pub storage: Storage,
+    /// That of a pod's other containers, in the manifest's order.
+    #[serde(default)]
+    pub more_storage: Vec<Storage>,
     pub network: Network,
+    /// How an engine can make the containers again.
+    #[serde(default)]
+    pub engine: Option<Value>,
     /// The first release sends none, and skips them.
     #[serde(default)]
     pub(super) features: u64,
@@ -48,12 +88,16 @@ pub struct Offer {
 pub enum Frame<'a> {
     Message(Message),
     Batch(&'a [u8]),
+    Files(&'a [u8]),
 }
 
 pub struct Wire<L> {
     link: L,
     buffer: Vec<u8>,
     pub bytes_sent: u64,
+    /// The same before compression.
+    pub bytes_given: u64,
+    pub compression: Option<Compression>,
 }
 
 impl<L: Read + Write> Wire<L> {
@@ -62,16 +106,35 @@ impl<L: Read + Write> Wire<L> {
             link,
             buffer: Vec::new(),
             bytes_sent: 0,
+            bytes_given: 0,
+            compression: None,
         }
     }
 
-    pub fn send(&mut self, message: &Message) -> Result<()> {
+    pub fn send(&mut self, message: &impl Serialize) -> Result<()> {
         let text = serde_json::to_vec(message).map_err(Error::flatten)?;
         self.write(MESSAGE, &text)
     }
 
     pub fn send_batch(&mut self, batch: &[u8]) -> Result<()> {
-        self.write(BATCH, batch)
+        self.write_compressed(BATCH, batch)
+    }
+
+    pub fn send_files(&mut self, records: &[u8]) -> Result<()> {
+        self.write_compressed(FILE_RECORDS, records)
+    }
+
+    fn write_compressed(&mut self, kind: u8, body: &[u8]) -> Result<()> {
+        let (start, packed) = (
+            Instant::now(),
+            self.compression.as_mut().and_then(|it| it.apply(body)),
+        );
+        self.write(kind, packed.as_deref().unwrap_or(body))?;
+        self.bytes_given += body.len() as u64;
+        self.compression
+            .iter_mut()
+            .for_each(|it| it.note(body.len(), start.elapsed()));
+        Ok(())
     }
 
     fn write(&mut self, kind: u8, body: &[u8]) -> Result<()> {
@@ -82,7 +145,17 @@ impl<L: Read + Write> Wire<L> {
             self.link.write_all(body)?;
             self.link.flush()
         };
-        write().map_err(broken)
+        write().map_err(|cause| {
+            // It may have said why it has gone.
+            let has_gone = matches!(
+                cause.kind(),
+                ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
+            );
+            let last_word = has_gone.then(|| self.message().ok()).flatten();
+            last_word
+                .and_then(|it| it.unless_refused().err())
+                .unwrap_or(broken(cause))
+        })
     }
 
     pub fn receive(&mut self) -> Result<Frame<'_>> {
@@ -90,13 +163,19 @@ impl<L: Read + Write> Wire<L> {
         self.link.read_exact(&mut header).map_err(broken)?;
         let [kind, len @ ..] = header;
         let len = u32::from_le_bytes(len) as usize;
-        if len > MAX_BATCH || ![MESSAGE, BATCH].contains(&kind) {
+        if len > MAX_BATCH || ![MESSAGE, BATCH, FILE_RECORDS].contains(&kind) {
             return Err(unexpected());
         }
         self.buffer.resize(len, 0);
         self.link.read_exact(&mut self.buffer).map_err(broken)?;
-        if kind == BATCH {
-            return Ok(Frame::Batch(&self.buffer));
+        if self.buffer.starts_with(&MAGIC) {
+            self.buffer =
+                zstd::bulk::decompress(&self.buffer, MAX_BATCH).map_err(|_| unexpected())?;
+        }
+        match kind {
+            BATCH => return Ok(Frame::Batch(&self.buffer)),
+            FILE_RECORDS => return Ok(Frame::Files(&self.buffer)),
+            _ => {}
         }
         let message = serde_json::from_slice(&self.buffer).map_err(|_| unexpected())?;
         Ok(Frame::Message(match message {
@@ -109,7 +188,17 @@ impl<L: Read + Write> Wire<L> {
     pub fn message(&mut self) -> Result<Message> {
         match self.receive()? {
             Frame::Message(message) => Ok(message),
-            Frame::Batch(_) => Err(unexpected()),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// The destination's next message, unless it refuses.
+    pub fn answer(&mut self) -> Result<Message> {
+        loop {
+            match self.message()? {
+                Message::Working => {}
+                other => return other.unless_refused(),
+            }
         }
     }
 }
@@ -138,6 +227,13 @@ mod tests {
         wire.send_batch(b"pages").unwrap();
         assert!(matches!(wire.message(), Ok(Message::Refused(text)) if text == "no\\u{1b}"));
         assert!(matches!(wire.receive(), Ok(Frame::Batch(b"pages"))));
+        wire.compression = Compression::new().ok();
+        wire.send_files(&[0; 9000])
+            .and(wire.send_batch(&[0; MAX_BATCH + 1]))
+            .unwrap();
+        assert!(wire.link.len() < 1000);
+        assert!(matches!(wire.receive(), Ok(Frame::Files(bytes)) if bytes == [0; 9000]));
+        assert!(wire.receive().is_err());
         let refusal = |bytes: &[u8]| {
             let mut wire = Wire::new(VecDeque::from(bytes.to_vec()));
             wire.message().unwrap_err().to_string()

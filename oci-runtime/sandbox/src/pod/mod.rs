@@ -20,9 +20,18 @@ use crate::sandbox::{Access, Member, Sandbox};
 impl Sandbox {
     /// Checks that the VM suits another container, and holds it. `socket` becomes a link to the
     /// monitor's.
-    pub fn join(&mut self, socket: &Path, plan: &Plan, joined: &Joined) -> Result<()> {
+    pub fn join(
+        &mut self,
+        socket: &Path,
+        plan: &Plan,
+        joined: &Joined,
+        is_arriving: bool,
+    ) -> Result<()> {
         let (member, vm) = (self.subject()?, &self.resources);
-        if !self.is_shared() && !matches!(member.status, Status::Created | Status::Running) {
+        if !self.is_shared()
+            && !is_arriving
+            && !matches!(member.status, Status::Created | Status::Running)
+        {
             let (verb, status) = ("join the VM of", member.status);
             return Err(Error::WrongStatus { verb, status });
         }

@@ -11,8 +11,16 @@ use runxc_spec::{HostMount, Plan};
 use crate::sandbox::Sandbox;
 
 const KUBELETS_DIR: &str = "kubernetes.io~empty-dir";
+const PREFIX: &str = "volume-";
 
 impl Sandbox {
+    /// Their names hold only on this host.
+    pub fn has_common_volumes(&self) -> bool {
+        let jail = std::fs::read_dir(format!("/proc/{}/root", self.monitor.pid));
+        (jail.into_iter().flatten().flatten())
+            .any(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX))
+    }
+
     /// Points `guest` at the common volumes. Returns those that the jail lacks, with their names.
     pub fn share_volumes(&self, plan: &Plan, guest: &mut Container) -> Vec<(PathBuf, String)> {
         let mut new: Vec<(PathBuf, String)> = Vec::new();
@@ -35,7 +43,7 @@ impl Sandbox {
             else {
                 continue;
             };
-            let name = format!("volume-{}-{}", dir.dev(), dir.ino());
+            let name = format!("{PREFIX}{}-{}", dir.dev(), dir.ino());
             let is_there = new.iter().any(|(_, other)| *other == name)
                 || Path::new(&format!("/proc/{}/root/{name}", self.monitor.pid)).exists();
             match (is_there, read_only) {

@@ -1,6 +1,7 @@
 //! `migrate send` and `migrate receive`.
 
 mod link;
+mod podman;
 mod tls;
 
 use std::fs::File;
@@ -10,11 +11,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
-use runxc_lifecycle::{Error, Pass, Strategy};
+use runxc_lifecycle::{Error, Pass, Runtime, SendOptions, Strategy};
 use serde_json::json;
 
 use self::link::Endpoint;
-use super::create::Create;
+use super::create::{Create, Members};
 use super::print;
 use crate::global::Global;
 use crate::logging;
@@ -44,6 +45,15 @@ pub struct Send {
     /// Stop the container first, and copy its memory once
     #[arg(long, conflicts_with = "downtime")]
     stop_and_copy: bool,
+    /// Also move the root and the volumes, unless the destination shares them
+    #[arg(long)]
+    copy_files: bool,
+    /// Move all the containers of its pod. With --podman, ID names the pod
+    #[arg(long)]
+    pod: bool,
+    /// ID is podman's, and the destination's podman takes it over
+    #[arg(long)]
+    podman: bool,
     /// Show no progress
     #[arg(short, long)]
     quiet: bool,
@@ -51,6 +61,7 @@ pub struct Send {
 }
 
 #[derive(Args)]
+#[command(mut_arg("id", |id| id.required(false).required_unless_present("podman").default_value_if("podman", "true", "")))]
 pub struct Receive {
     /// unix:PATH, tls:ADDRESS:PORT or stdio
     #[arg(long, value_name = "LINK")]
@@ -60,6 +71,14 @@ pub struct Receive {
     /// Append the container's output to this file [default: this command's; none with stdio]
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Have podman make the container or pod that comes from another podman
+    #[arg(long, conflicts_with_all = ["id", "bundle", "member", "output"])]
+    podman: bool,
+    /// With --podman: replace the files of a volume that this host has already
+    #[arg(long, requires = "podman")]
+    overwrite: bool,
+    #[command(flatten)]
+    members: Members,
     #[command(flatten)]
     create: Create,
 }
@@ -74,15 +93,35 @@ impl Migrate {
 }
 
 impl Send {
-    fn run(self, global: &Global) -> Result<u8> {
-        let mut container = global.runtime().open(&self.id)?;
-        let link = self.to.connect(&self.link)?;
-        let strategy = match self.stop_and_copy {
+    fn options(&self, podman: Option<&podman::Source>) -> SendOptions {
+        let mut options = SendOptions::from(match self.stop_and_copy {
             true => Strategy::StopAndCopy,
             false => Strategy::Live {
                 downtime: self.downtime,
             },
-        };
+        });
+        (options.copies_files, options.takes_pod) = (self.copy_files || self.podman, self.pod);
+        options.engine = podman.map(podman::Source::description);
+        options.addresses = podman.map(|it| it.addresses.clone());
+        options
+    }
+
+    fn run(self, global: &Global) -> Result<u8> {
+        let not_moved = || format!("container {} has not moved", self.id);
+        let podman = self
+            .podman
+            .then(|| podman::Source::find(&self.id, self.pod));
+        let podman = podman.transpose().with_context(not_moved)?;
+        let mut container = global
+            .runtime()
+            .open(podman.as_ref().map_or(&self.id, |it| &it.id))?;
+        let options = self.options(podman.as_ref());
+        if options.addresses.as_ref().is_some_and(Vec::is_empty) {
+            log::warn!(
+                "it was not given an address with --ip, so it gets another, and its open connections will break"
+            );
+        }
+        let link = self.to.connect(&self.link)?;
         let mut shown: Option<(Instant, u32)> = None;
         let mut show = |pass: Pass| {
             let is_stale = |(time, number): (Instant, _)| {
@@ -93,13 +132,16 @@ impl Send {
                 let _ = stderr().write_all(describe(pass).as_bytes());
             }
         };
-        let report = match container.send(link, strategy, &mut show) {
+        let report = match container.send_with(link, &options, &mut show) {
             Err(error @ Error::Unsettled { .. }) => {
                 logging::fatal(&error.into());
                 return Ok(UNSETTLED);
             }
-            sent => sent.with_context(|| format!("container {} has not moved", self.id))?,
+            sent => sent.with_context(not_moved)?,
         };
+        if let Some(Err(error)) = podman.map(|it| it.remove()) {
+            log::warn!("the container has moved, but is not yet removed here: {error:#}");
+        }
         let summary = json!({
             "bytes_sent": report.last_pass.bytes_sent,
             "downtime_ms": report.downtime.as_micros() as f64 / 1000.0,
@@ -130,6 +172,13 @@ fn describe(pass: Pass) -> String {
 
 impl Receive {
     fn run(self, global: &Global) -> Result<()> {
+        if self.podman {
+            let mut podman = podman::Destination::new(self.overwrite);
+            return Ok(Runtime::receive_for(
+                &mut podman,
+                self.from.accept(&self.link)?,
+            )?);
+        }
         let runtime = global.runtime();
         let builder = self.create.builder(&runtime, global, true)?;
         let config = self.create.bundle.join("config.json");
@@ -139,12 +188,23 @@ impl Receive {
             let file = File::options().append(true).create(true).open(&path);
             file.with_context(|| format!("cannot open {}", path.display()))
         });
-        let mut io = logging::proxy_io()?;
+        let output = output.transpose()?;
         // With this process's descriptors, the container would keep an ssh session open.
-        if let Some(output) = output.transpose()? {
-            io = io.stdio([File::open("/dev/null")?, output.try_clone()?, output].map(Into::into));
-        }
-        let received = builder.io(io).receive(self.from.accept(&self.link)?);
+        let io = || match &output {
+            Some(file) => Ok(logging::proxy_io()?.stdio(
+                [
+                    File::open("/dev/null")?,
+                    file.try_clone()?,
+                    file.try_clone()?,
+                ]
+                .map(Into::into),
+            )),
+            None => Ok(logging::proxy_io()?),
+        };
+        let builder = self
+            .members
+            .add_to(builder.io(io()?), (&runtime, global), io)?;
+        let received = builder.receive(self.from.accept(&self.link)?);
         Ok(received.map(drop)?)
     }
 }
