@@ -50,6 +50,12 @@ pub fn start_ageing() -> Result<()> {
     spawned.map(drop).context("start a thread")
 }
 
+/// The balloon reports only large blocks, so the free pages are gathered too.
+pub fn free_all() -> Result<()> {
+    sys::set("/proc/sys/vm/drop_caches", 3)?;
+    sys::set("/proc/sys/vm/compact_memory", 1)
+}
+
 pub fn note_restore() -> io::Result<()> {
     Usage::of_memory().map(|usage| SHARED.store(usage.unmapped, Relaxed))
 }

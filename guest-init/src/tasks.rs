@@ -7,7 +7,7 @@ use anyhow::Result;
 use runxc_protocol::{Features, Progress, Task, send};
 
 use crate::files::{self, MappedFiles, OnProgress};
-use crate::{agent, clock, container, host_sockets, identity, sys};
+use crate::{agent, clock, container, host_sockets, identity, page_cache, sys};
 
 const REPORT_PERIOD: Duration = Duration::from_millis(250);
 
@@ -58,6 +58,7 @@ fn carry_out(task: Task, on_progress: OnProgress) -> Result<Progress> {
             identity::reseed(&seed)?;
             clock::step(clock_lag_us)
         }
+        Task::Reclaim {} => page_cache::free_all(),
         _ => return Ok(Progress::Unsupported),
     }
     .map(|()| Progress::Done)

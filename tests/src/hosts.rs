@@ -1,6 +1,6 @@
 //! Two hosts, made of network namespaces, between which a container can move.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::{Container, Namespace, Rootfs, Run, Running, json, sh};
@@ -67,6 +67,15 @@ impl Hosts {
         for twin in members.chain([&mut self.sides[1]]) {
             twin.rootfs = Rootfs::busybox();
             twin.config["root"]["path"] = json!(twin.rootfs.path());
+        }
+        self
+    }
+
+    /// At /data, with a directory for each side.
+    pub fn with_volume(mut self, volumes: [&Path; 2], access: &str) -> Self {
+        for (side, volume) in self.sides.iter_mut().zip(volumes) {
+            let mount = json!({"type": "bind", "source": volume, "destination": "/data", "options": ["rbind", access]});
+            side.config["mounts"].as_array_mut().unwrap().push(mount);
         }
         self
     }

@@ -42,6 +42,9 @@ pub use host::{HostError, check_host, check_kvm, open_kvm};
 pub use machine::Machine;
 pub use memory::Paging;
 pub use processor::Processor;
-pub use snapshot::{Export, Import, MAX_BATCH, Progress, Snapshot, SnapshotWriter, WorkingSet};
+pub use snapshot::{
+    Dictionary, DictionaryIndex, Export, Import, MAX_BATCH, Progress, Snapshot, SnapshotWriter,
+    WorkingSet,
+};
 pub use state::StateError;
 pub use vm::Vm;

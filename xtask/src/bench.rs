@@ -20,7 +20,7 @@ pub struct Options {
     #[arg(long, value_name = "LIST")]
     contenders: Option<String>,
     /// syscalls, abom, servers, files, start, memory, density, huge-pages, kernels, functions,
-    /// migration or pod; all if there is none
+    /// sandboxes, migration or pod; all if there is none
     name: Option<String>,
 }
 

@@ -22,6 +22,8 @@ bitflags::bitflags! {
         const HOST_SOCKETS = 1 << 3;
         /// [`Task::Agent`], and a container without a command
         const AGENT = 1 << 4;
+        /// [`Task::Reclaim`]
+        const RECLAIM = 1 << 5;
     }
 }
 
@@ -46,6 +48,8 @@ pub enum Task {
     OfferSocket { id: String },
     /// A [`Call`](crate::agent::Call) follows at once, and no `Progress` comes back.
     Agent { id: String },
+    /// Frees what the guest has only cached, because the host is short of memory.
+    Reclaim {},
 }
 
 impl Task {
@@ -58,6 +62,7 @@ impl Task {
             Self::Renew { .. } => Features::RENEW,
             Self::OfferSocket { .. } => Features::HOST_SOCKETS,
             Self::Agent { .. } => Features::AGENT,
+            Self::Reclaim {} => Features::RECLAIM,
         }
     }
 }

@@ -55,6 +55,7 @@ fn the_containers_of_a_pod_share_one_vm() {
     assert_eq!(exec(node, &web, ipc), exec(node, &side, ipc));
     let total = exec(node, &web, "awk '/MemTotal/ { print $2 }' /proc/meminfo");
     assert!((256..320).contains(&(total.parse::<u32>().unwrap() >> 10)));
+    node.ctr(&["tasks", "checkpoint", &web]).run().ok();
     publish("new");
     wait_until("the update", || exec(node, &side, "cat /map/key") == "new");
 

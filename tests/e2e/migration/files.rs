@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use runxc_tests::{Container, Counter, Hosts, Run, json, scratch, sh};
+use runxc_tests::{Container, Counter, Hosts, Run, scratch, sh};
 
 const FILL: &str = "cd /data; mkdir -p dir/deep; head -c 3m /dev/urandom >dir/big; ln dir/big link; ln -s ../none symlink
     dd if=/dev/urandom of=sparse bs=4k seek=9999 count=1; mkfifo fifo; touch -d 2001-01-01 owned
@@ -18,14 +18,6 @@ fn describe(top: &Path) -> String {
     sh(script).arg(top).run().ok()
 }
 
-fn with_volumes(mut hosts: Hosts, volumes: [&Path; 2], access: &str) -> Hosts {
-    for (side, volume) in hosts.sides.iter_mut().zip(volumes) {
-        let mount = json!({"type": "bind", "source": volume, "destination": "/data", "options": ["rbind", access]});
-        side.config["mounts"].as_array_mut().unwrap().push(mount);
-    }
-    hosts
-}
-
 #[test]
 fn the_root_and_a_volume_arrive_exact_there_and_back() {
     let script = "echo deleted >/data/gone; exec 5</data/gone; rm /data/gone; exec /programs/witness lock /count";
@@ -36,11 +28,9 @@ fn the_root_and_a_volume_arrive_exact_there_and_back() {
         .into_iter()
         .fold(container, Container::capability);
     let dirs = [(); 2].map(|()| scratch());
-    let hosts = with_volumes(
-        Hosts::around(container).apart(),
-        dirs.each_ref().map(|dir| dir.path()),
-        "rw",
-    );
+    let hosts = Hosts::around(container)
+        .apart()
+        .with_volume(dirs.each_ref().map(|dir| dir.path()), "rw");
     let mut output = hosts.sides[0].spawn();
     output.wait_for("ready");
     hosts.sides[0].exec(FILL).ok();
@@ -83,7 +73,7 @@ fn refusal(hosts: &Hosts, cause: &str) {
 fn a_volume_that_lacks_room_or_is_read_only_and_differs_is_refused_untouched() {
     let dirs = [(); 2].map(|()| scratch());
     let hosts = Hosts::around(Container::busybox().sh("echo up; exec sleep 1d")).apart();
-    let hosts = with_volumes(hosts, dirs.each_ref().map(|dir| dir.path()), "ro");
+    let hosts = hosts.with_volume(dirs.each_ref().map(|dir| dir.path()), "ro");
     fs::write(dirs[0].path().join("file"), vec![1; 3 << 20]).unwrap();
     let mut output = hosts.sides[0].spawn();
     output.wait_for("up");

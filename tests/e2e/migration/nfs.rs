@@ -26,7 +26,8 @@ fn a_container_on_nfs_moves_there_and_back() {
         Counter::in_container(Container::busybox(), "lock"),
     );
     // On NFS a flock and a record lock exclude each other, so it takes only one.
-    let container = container.sh("exec 9>>/count; /programs/witness flock 9; exec /programs/witness count /count");
+    let container = container
+        .sh("exec 9>>/count; /programs/witness flock 9; exec /programs/witness count /count");
     sh(SERVE).arg(&dir).arg(container.rootfs.path()).run().ok();
     let mut hosts = Hosts::around(container);
     for (number, side) in hosts.sides.iter_mut().enumerate() {

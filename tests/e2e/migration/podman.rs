@@ -48,7 +48,10 @@ impl Podmans {
             network,
         };
         for side in [0, 1] {
-            let mut import = all.on(side, r#"podman import --quiet --change CMD=["/bin/sleep","1d"]"#);
+            let mut import = all.on(
+                side,
+                r#"podman import --quiet --change CMD=["/bin/sleep","1d"]"#,
+            );
             import
                 .arg(checkout().join("target/podman/busybox.tar"))
                 .arg("localhost/busybox")

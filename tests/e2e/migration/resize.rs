@@ -1,4 +1,6 @@
-use runxc_tests::{Container, Run, is_full, json, sh, wait_until};
+use std::path::Path;
+
+use runxc_tests::{Container, Run, is_full, json, sh, skip, wait_until};
 
 /// The memory of the container's processes on the host, in MiB.
 fn on_the_host(container: &Container) -> u64 {
@@ -47,4 +49,46 @@ fn memory_and_cpus_grow_and_shrink() {
         .exec("dd if=/dev/zero of=/dev/null bs=200M count=1")
         .exits_with(137);
     assert!(!running.has_ended());
+}
+
+#[test]
+fn a_container_with_a_ceiling_gives_its_cache_back_when_its_host_is_short() {
+    if !Path::new("/sys/fs/cgroup/cgroup.controllers").exists()
+        || !Path::new("/proc/pressure").exists()
+    {
+        skip!("it needs cgroup v2 and PSI");
+    }
+    let container = Container::busybox()
+        .capability("CAP_SYSLOG")
+        .memory_mib(256)
+        .annotation("io.runxc.max-memory", "512m");
+    let (host, path) = (
+        format!("/sys/fs/cgroup/{}", container.id),
+        format!("/{}/own", container.id),
+    );
+    let container = container
+        .set("/linux/cgroupsPath", path)
+        .sh("echo up; exec sleep 1d");
+    container.rootfs.write("data", vec![1; 100 << 20]);
+    let mut running = container.spawn();
+    running.wait_for("up");
+    let read = || {
+        container.exec("cat /data /data >/dev/null").ok();
+        assert!(on_the_host(&container) > 100);
+    };
+    read();
+    // A neighbour takes more than the two have together, and is held up.
+    let script = "echo 160M >$1/memory.high; mkdir $1/neighbour; echo $$ >$1/neighbour/cgroup.procs
+        exec dd if=/dev/zero of=/dev/null bs=80M count=1000000";
+    let neighbour = sh(script).arg(&host).start();
+    wait_until("the host to get it back", || on_the_host(&container) < 50);
+    let log = container.exec("dmesg").ok();
+    assert!(
+        log.contains("drop_caches: 3"),
+        "the guest's own ageing has freed it: {log}"
+    );
+    drop(neighbour);
+    read();
+    drop((running, container));
+    sh("rmdir $1/neighbour $1").arg(&host).run().ok();
 }

@@ -19,10 +19,13 @@ pub enum Piece<'a> {
     /// The next part of the state of vCPUs and devices.
     State(Format, &'a [u8]),
     End,
+    /// A page that has this number in the reader's dictionary. No VM takes it.
+    Known(u64, u32),
 }
 
 impl Piece<'_> {
     pub fn append_to(self, batch: &mut Vec<u8>) {
+        let number;
         let (kind, page, bytes): (u32, u64, &[u8]) = match self {
             Self::Processor(bytes) => (1, 0, bytes),
             Self::Page(page, bytes) => (2, page, bytes),
@@ -30,6 +33,10 @@ impl Piece<'_> {
             Self::State(Format::V1, bytes) => (4, 0, bytes),
             Self::State(Format::V2, bytes) => (6, 0, bytes),
             Self::End => (5, 0, &[]),
+            Self::Known(page, known) => {
+                number = known.to_le_bytes();
+                (7, page, &number)
+            }
         };
         batch.extend(kind.to_le_bytes());
         batch.extend((bytes.len() as u32).to_le_bytes());
@@ -58,6 +65,10 @@ pub fn parse(mut batch: &[u8], pages: u64) -> Result<Vec<Piece<'_>>, StateError>
             (4, _) => Piece::State(Format::V1, bytes),
             (6, _) => Piece::State(Format::V2, bytes),
             (5, 0) if rest.is_empty() => Piece::End,
+            (7, 4) => Piece::Known(
+                page,
+                u32::from_le_bytes(*bytes.first_chunk().ok_or_else(damaged)?),
+            ),
             _ => return Err(damaged()),
         });
         batch = rest;

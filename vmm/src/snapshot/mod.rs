@@ -5,6 +5,7 @@
 //! writer may run in another process, and trusts no batch.
 
 mod batch;
+mod dictionary;
 mod export;
 mod file;
 pub(crate) mod image;
@@ -21,6 +22,7 @@ mod tests;
 mod working_set;
 
 pub use self::batch::MAX_BATCH;
+pub use self::dictionary::{Dictionary, DictionaryIndex};
 pub use self::export::{Export, Progress};
 pub use self::file::{Snapshot, SnapshotWriter};
 pub use self::import::Import;

@@ -187,7 +187,8 @@ impl Creation<'_> {
         let streams = Streams::open(&plan.process, &options.launch, io, earlier)?;
         guest.process.stdio = streams.for_guest();
         self.container.record.stdio = streams.for_guest();
-        let container = ContainerSetup {
+        let mut container = ContainerSetup {
+            elastic_in: None,
             rootfs: plan.rootfs.clone(),
             hooks: plan.hooks.clone(),
             guest,
@@ -200,6 +201,9 @@ impl Creation<'_> {
         };
 
         let launcher = self.start_launcher(vm, &resources)?;
+        if pod.is_none() && (resources.ceiling.is_some() || plan.pod.is_some()) {
+            container.elastic_in = self.container.record.cgroup.dir("memory").map(Into::into);
+        }
         let mut sandbox = pod.map_or_else(|| Sandbox::start(&launcher, resources), Ok)?;
         let hold = sandbox.share_hold()?;
         let (proxy, setup) = launcher.start_proxy(Proxy {

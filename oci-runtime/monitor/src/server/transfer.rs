@@ -22,7 +22,8 @@ enum State {
     Running,
     /// With the connection that began it.
     Exporting(Box<Export>, u64),
-    Committed,
+    /// Ending the export makes KVM rework all of the memory, which must not add to the downtime.
+    Committed(#[expect(dead_code, reason = "it is only kept")] Box<Export>),
 }
 
 impl<'a> Transfers<'a> {
@@ -62,7 +63,7 @@ impl<'a> Transfers<'a> {
     }
 
     pub fn is_leaving(&self) -> bool {
-        matches!(self.state, State::Exporting(..) | State::Committed)
+        matches!(self.state, State::Exporting(..) | State::Committed(_))
     }
 
     pub fn lose(&mut self, peer: u64) {
@@ -122,7 +123,11 @@ impl<'a> Transfers<'a> {
             }
             (Step::Commit, State::Exporting(..), _) => {
                 self.vm.let_go_of_locks();
-                self.state = State::Committed;
+                if let State::Exporting(export, _) =
+                    std::mem::replace(&mut self.state, State::Running)
+                {
+                    self.state = State::Committed(export);
+                }
             }
             (Step::Deliver { len }, State::Blank(import, _), Some(buffer)) => {
                 buffer
@@ -135,7 +140,7 @@ impl<'a> Transfers<'a> {
             }
             (Step::Load, State::Blank(_, Some(_)), _) => self.load()?,
             (Step::Resume, State::Filled, _) => self.run_guest()?,
-            (Step::Resume, State::Committed, _) => {
+            (Step::Resume, State::Committed(_), _) => {
                 self.vm.retake_locks()?;
                 self.run_on();
             }

@@ -121,6 +121,15 @@ impl BootTemplates {
         Ok(self.find_or_make(&resources)?.1)
     }
 
+    /// The template that a VM of these resources would start from, if it is there.
+    pub(crate) fn existing(&self, resources: &VmResources) -> Option<Snapshot> {
+        let name = Key::new(resources, &self.settings)
+            .and_then(|key| key.name())
+            .ok()?;
+        self.store.prepare().ok()?;
+        open(&self.store.path(&name)).ok().map(|(image, _)| image)
+    }
+
     /// The most recently used come first.
     pub fn list(&self) -> Result<Vec<TemplateInfo>> {
         let describe = |entry: store::Entry| {

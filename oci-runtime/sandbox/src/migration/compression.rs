@@ -38,6 +38,11 @@ impl Compression {
         self.bytes < FIRST_BYTES || (self.costs[1] < self.costs[0]) != is_trial
     }
 
+    /// From now on it compresses only if that has proved faster.
+    pub fn hurry(&mut self) {
+        (self.bytes, self.frames) = (FIRST_BYTES, 0);
+    }
+
     pub fn apply(&mut self, body: &[u8]) -> Option<Vec<u8>> {
         let packed = self
             .is_on()

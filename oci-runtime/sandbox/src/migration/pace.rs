@@ -10,6 +10,8 @@ const THROTTLES: [u32; 7] = [0, 50, 75, 88, 94, 97, 99];
 
 pub struct Pace {
     downtime: Duration,
+    /// Within the downtime, passes go on for as long as each halves what is left.
+    is_thorough: bool,
     passes: u32,
     step: usize,
     bytes: u64,
@@ -17,9 +19,10 @@ pub struct Pace {
 }
 
 impl Pace {
-    pub fn new(downtime: Duration) -> Self {
+    pub fn new(downtime: Duration, is_thorough: bool) -> Self {
         Self {
             downtime,
+            is_thorough,
             passes: 0,
             step: 0,
             bytes: 0,
@@ -37,8 +40,11 @@ impl Pace {
         self.passes += 1;
         (self.bytes, self.time) = (self.bytes + sent, self.time + time);
         let in_downtime = self.bytes as f64 * self.downtime.div_duration_f64(self.time);
-        if changed <= NEGLIGIBLE.max(in_downtime as u64) || self.passes == MAX_PASSES {
+        if changed <= NEGLIGIBLE || self.passes == MAX_PASSES {
             return false;
+        }
+        if changed <= in_downtime as u64 {
+            return self.is_thorough && changed <= sent / 2;
         }
         if changed > sent / 4 * 3 {
             if self.step + 1 == THROTTLES.len() {
@@ -57,8 +63,8 @@ mod tests {
     const MIB: f64 = 1048576.0;
 
     /// Copies 512 MiB at 100 MiB a second. Returns the last pass in MiB, and the throttle.
-    fn simulate(dirtied_per_second: f64) -> (f64, u32) {
-        let (mut pace, mut pending) = (Pace::new(Duration::from_millis(50)), 512.0);
+    fn simulate(dirtied_per_second: f64, is_thorough: bool) -> (f64, u32) {
+        let (mut pace, mut pending) = (Pace::new(Duration::from_millis(50), is_thorough), 512.0);
         loop {
             let (sent, seconds) = (pending, pending / 100.0);
             let share = f64::from(100 - pace.throttle()) / 100.0;
@@ -73,9 +79,10 @@ mod tests {
     #[test]
     fn only_a_guest_that_outruns_the_link_is_slowed() {
         for (rate, throttle) in [(0.0, 0), (50.0, 0), (120.0, 50), (1000.0, 94)] {
-            let (last, found) = simulate(rate);
+            let (last, found) = simulate(rate, false);
             assert!(last <= 5.0 && found == throttle, "{rate}: {last}, {found}");
         }
-        assert_eq!(simulate(1e6), (512.0, 99));
+        assert_eq!(simulate(1e6, false), (512.0, 99));
+        assert!(simulate(20.0, false).0 > 4.0 && simulate(20.0, true).0 <= 0.25);
     }
 }

@@ -8,11 +8,14 @@ use std::time::Duration;
 
 use runxc_error::{Context, Error, Result};
 use runxc_monitor::{PageBuffer, TIME_LIMIT};
+use runxc_spec::Settings;
 use runxc_sys::trace;
+use runxc_vmm::Dictionary;
 
 use super::files::Targets;
 use super::storage::Storage;
 use super::wire::{self, Frame, Message, Offer, Wire};
+use crate::boot_template::BootTemplates;
 use crate::sandbox::Sandbox;
 
 const SIGN_OF_LIFE: Duration = Duration::from_secs(1);
@@ -114,17 +117,18 @@ impl Sandbox {
     pub fn receive(&self, incoming: &mut Incoming) -> Result<()> {
         let (monitor, wire) = (self.connect(TIME_LIMIT)?, &mut incoming.wire);
         let buffer = PageBuffer::new().context("cannot make a buffer")?;
-        wire.send(
-            &match incoming.features & (wire::SECTIONS | wire::COMPRESSION | wire::FILES) {
-                0 => Message::Ready,
-                features => Message::Accepted { features },
-            },
-        )?;
-        let (mut is_first, mut is_filled) = (true, false);
+        wire.send(&match incoming.features
+            & (wire::SECTIONS | wire::COMPRESSION | wire::FILES | wire::KNOWN_PAGES)
+        {
+            0 => Message::Ready,
+            features => Message::Accepted { features },
+        })?;
+        let (mut is_first, mut is_filled, mut known) = (true, false, Dictionary::default());
         loop {
             let wants_answer = match wire.receive()? {
                 Frame::Batch(batch) if !is_filled => {
-                    is_filled = monitor.deliver(&buffer, batch)?;
+                    is_filled = monitor
+                        .deliver(&buffer, known.expand(batch)?.as_deref().unwrap_or(batch))?;
                     if is_filled {
                         trace::step("VM filled");
                     }
@@ -136,6 +140,11 @@ impl Sandbox {
                 Frame::Message(Message::ListFiles) => incoming.files.list(wire).map(|()| true)?,
                 Frame::Message(Message::Growth(bytes)) => {
                     incoming.files.check_room(&bytes).map(|()| true)?
+                }
+                Frame::Message(Message::ListPages) => {
+                    let template = BootTemplates::new(&Settings::load()?).existing(&self.resources);
+                    known = template.as_ref().map_or(Ok(known), Dictionary::of)?;
+                    wire.send_batch(&known.hashes()).map(|()| false)?
                 }
                 Frame::Message(Message::Sync) => true,
                 Frame::Message(Message::Go) if is_filled => {

@@ -12,13 +12,14 @@ use runxc_monitor::{Client, PageBuffer, Patience, TIME_LIMIT};
 use runxc_network::identity;
 use runxc_protocol::{Network, Task};
 use runxc_sys::trace;
+use runxc_vmm::DictionaryIndex;
 use serde_json::Value;
 
 use super::compression::Compression;
 use super::files::Sources;
 use super::pace::Pace;
 use super::storage::Storage;
-use super::wire::{self, Message, Offer, Wire};
+use super::wire::{self, Frame, Message, Offer, Wire};
 use crate::manifest::Manifest;
 use crate::sandbox::Sandbox;
 
@@ -37,6 +38,8 @@ pub enum Strategy {
 #[non_exhaustive]
 pub struct SendOptions {
     pub strategy: Strategy,
+    /// Makes further passes within the downtime, for as long as each halves what is left.
+    pub is_thorough: bool,
     /// The destination gets the roots and volumes that it does not share.
     pub copies_files: bool,
     /// The other containers of its VM go with it. Without this, a pod is refused.
@@ -52,6 +55,7 @@ impl From<Strategy> for SendOptions {
     fn from(strategy: Strategy) -> Self {
         Self {
             strategy,
+            is_thorough: false,
             copies_files: false,
             takes_pod: false,
             engine: None,
@@ -87,6 +91,8 @@ struct Sender<'a, L> {
     monitor: Arc<Client>,
     buffer: PageBuffer,
     files: Sources,
+    /// For the first pass.
+    known: Option<DictionaryIndex>,
     pass: Pass,
     show: &'a mut dyn FnMut(Pass),
 }
@@ -112,7 +118,7 @@ impl Sandbox {
             storage: first.clone(),
             more_storage: more.into(),
             engine: options.engine.clone(),
-            features: wire::SECTIONS | wire::COMPRESSION | files,
+            features: wire::SECTIONS | wire::COMPRESSION | wire::KNOWN_PAGES | files,
             network,
         };
         let mut sender = Sender {
@@ -120,6 +126,7 @@ impl Sandbox {
             monitor: self.connect(TIME_LIMIT)?,
             buffer: PageBuffer::new().context("cannot make a buffer")?,
             files: Sources::default(),
+            known: None,
             pass: Pass::default(),
             show,
         };
@@ -137,10 +144,15 @@ impl Sandbox {
                 let builder = thread::Builder::new();
                 let spawned = builder.spawn_scoped(scope, || hold_back(&throttler, changes));
                 spawned.context("cannot start a thread")?;
-                sender.copy_live(Pace::new(downtime), &throttles)
+                sender.copy_live(Pace::new(downtime, options.is_thorough), &throttles)
             })?;
         }
 
+        sender
+            .wire
+            .compression
+            .iter_mut()
+            .for_each(Compression::hurry);
         let stopped = Instant::now();
         let _suspended = self.suspend_through(sender.monitor.clone())?;
         sender.monitor.rescan(true)?;
@@ -201,7 +213,16 @@ impl<L: Read + Write> Sender<'_, L> {
         let mut processor = Vec::new();
         self.monitor.collect(&self.buffer, &mut processor)?;
         self.wire.send_batch(&processor)?;
-        self.expect_ready().map(|()| features)
+        self.expect_ready()?;
+        if features & wire::KNOWN_PAGES != 0 {
+            self.wire.send(&Message::ListPages)?;
+            self.known = match self.wire.receive()? {
+                Frame::Batch(hashes) => (!hashes.is_empty()).then(|| DictionaryIndex::new(hashes)),
+                Frame::Message(other) => return other.require_ready().and(Err(wire::unexpected())),
+                Frame::Files(_) => return Err(wire::unexpected()),
+            };
+        }
+        Ok(features)
     }
 
     /// Returns once the container runs at the destination. No answer lets it run here again: the
@@ -245,14 +266,18 @@ impl<L: Read + Write> Sender<'_, L> {
 
     fn copy(&mut self, is_last: bool) -> Result<()> {
         (self.pass.number, self.pass.is_last) = (self.pass.number + 1, is_last);
-        let (mut batch, mut left_before) = (Vec::new(), u64::MAX);
+        let (mut batch, mut left_before, known) = (Vec::new(), u64::MAX, self.known.take());
         loop {
             let progress = self.monitor.collect(&self.buffer, &mut batch)?;
             if progress.left > 0 && progress.left >= left_before {
                 return Err(Error::Failed("the VM's monitor makes no progress".into()));
             }
             left_before = progress.left;
-            self.wire.send_batch(&batch)?;
+            let short = known
+                .as_ref()
+                .map(|index| index.shorten(&batch))
+                .transpose()?;
+            self.wire.send_batch(short.as_ref().unwrap_or(&batch))?;
             (self.pass.bytes_sent, self.pass.bytes_left) = (self.wire.bytes_sent, progress.left);
             (self.show)(self.pass);
             if progress.is_complete || (!is_last && progress.left == 0) {

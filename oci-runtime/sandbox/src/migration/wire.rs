@@ -23,6 +23,8 @@ pub const SECTIONS: u64 = 1 << 0;
 pub const COMPRESSION: u64 = 1 << 1;
 /// A feature: the source offers its files.
 pub const FILES: u64 = 1 << 2;
+/// A feature: the source leaves out the pages of a template that the destination has.
+pub const KNOWN_PAGES: u64 = 1 << 3;
 const FILE_RECORDS: u8 = b'F';
 const MESSAGE: u8 = b'M';
 const BATCH: u8 = b'B';
@@ -43,6 +45,8 @@ pub enum Message {
     Accepted {
         features: u64,
     },
+    /// Answered with a batch frame that has their hashes.
+    ListPages,
     ListFiles,
     Trees(Vec<Choice>),
     /// In bytes, for each tree that is copied.

@@ -7,6 +7,7 @@ mod exec;
 mod io;
 mod network;
 mod oom;
+mod pressure;
 mod relay;
 mod sockets;
 mod streams;
@@ -69,6 +70,8 @@ pub struct ContainerSetup {
     pub supervisor: Option<UnixStream>,
     /// The container exists already, in the state that is to fill the VM.
     pub origin: Option<Origin>,
+    /// The container's memory cgroup, if its VM is to give memory back when the host is short.
+    pub elastic_in: Option<PathBuf>,
 }
 
 struct Created {
@@ -133,6 +136,10 @@ impl ContainerSetup {
             .ok_or(Error::NotRunning)?;
         let mut oom = oom::Reporter::new(&self.state);
         let sockets = sockets::Sockets::open(&self.rootfs)?;
+        let pressure = self
+            .elastic_in
+            .as_deref()
+            .and_then(|dir| pressure::Pressure::open(dir).ok());
         let (network, oom_counters) = self.enter_files(setup, jail)?;
         let host_oom_kills = oom_counters.map(OomKills::new);
         setup.step("files given to the VM");
@@ -155,6 +162,9 @@ impl ContainerSetup {
         }
         let watcher = network.map(|network| network.start(monitor)).transpose()?;
         setup.step("network copied");
+        pressure
+            .map_or(Ok(()), |it| it.follow(monitor.clone()))
+            .context("cannot start a thread")?;
         let followed = monitor.clone();
         clock::follow(move || vec![followed.clone()])?;
         let guest = std::mem::take(&mut self.guest);

@@ -22,6 +22,7 @@ use crate::logging;
 
 /// The status of a `send` that has left the container paused.
 const UNSETTLED: u8 = 3;
+const DOWNTIME: Duration = Duration::from_millis(50);
 const PROGRESS_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Subcommand)]
@@ -39,9 +40,10 @@ pub struct Send {
     to: Endpoint,
     #[command(flatten)]
     link: link::Options,
-    /// Stop the container once what is left would take this long to copy
-    #[arg(long, value_name = "TIME", default_value = "50ms", value_parser = humantime::parse_duration)]
-    downtime: Duration,
+    /// Stop the container once what is left would take this long to copy [default: 50ms, or
+    /// less while each pass halves what is left]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    downtime: Option<Duration>,
     /// Stop the container first, and copy its memory once
     #[arg(long, conflicts_with = "downtime")]
     stop_and_copy: bool,
@@ -97,10 +99,11 @@ impl Send {
         let mut options = SendOptions::from(match self.stop_and_copy {
             true => Strategy::StopAndCopy,
             false => Strategy::Live {
-                downtime: self.downtime,
+                downtime: self.downtime.unwrap_or(DOWNTIME),
             },
         });
         (options.copies_files, options.takes_pod) = (self.copy_files || self.podman, self.pod);
+        options.is_thorough = self.downtime.is_none();
         options.engine = podman.map(podman::Source::description);
         options.addresses = podman.map(|it| it.addresses.clone());
         options
