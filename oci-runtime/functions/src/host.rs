@@ -98,9 +98,11 @@ impl Stop {
 
 impl Host {
     async fn bind(config: &Config) -> Result<Self> {
+        let apis = config.admin_api().into_iter().chain(config.sandbox_api());
+        let keys = apis.map(|api| api.api_key_file).collect();
         let state = config
             .state()
-            .map(|dir| State::open(&dir, config.max_image()));
+            .map(|dir| State::open(&dir, config.max_image(), keys));
         let (state, has_started) = (state.transpose()?.map(Arc::new), CancellationToken::new());
         let mut host = Self {
             functions: Functions::new(config, state.clone(), has_started.clone())?,

@@ -66,18 +66,7 @@ impl Recipe {
             bundle::make_sandbox(&mut spec, function.scratch.0)?;
         }
         let (vm, mut files) = Template::inputs(&serde_json::to_vec(&spec)?, dir)?;
-        if let Some(state) = state {
-            let is_shown = |path: &PathBuf| {
-                path.canonicalize()
-                    .is_ok_and(|it| state.dir.starts_with(it))
-            };
-            let shown = files.iter().find(|path| is_shown(path));
-            ensure!(
-                shown.is_none(),
-                "the guest could read the state in {}",
-                state.dir.display()
-            );
-        }
+        state.map_or(Ok(()), |state| check_secrets(name, state, &files))?;
         // An image's ID is in its path.
         files.retain(|path| image.as_ref().is_none_or(|image| image.root != *path));
         let Function {
@@ -126,6 +115,28 @@ impl Pull {
             }
         }))
     }
+}
+
+fn check_secrets(name: &str, state: &State, trees: &[PathBuf]) -> Result<()> {
+    let trees = Vec::from_iter(trees.iter().flat_map(|tree| tree.canonicalize()));
+    let is_shown = |path: &Path| trees.iter().any(|tree| path.starts_with(tree));
+    ensure!(
+        !is_shown(&state.dir),
+        "the guest could read the state in {}",
+        state.dir.display()
+    );
+    for key in state
+        .keys
+        .iter()
+        .flat_map(|key| key.canonicalize())
+        .filter(|key| is_shown(key))
+    {
+        say(format_args!(
+            "warning: {name} can read the API key in {}; move that file",
+            key.display()
+        ));
+    }
+    Ok(())
 }
 
 /// `None` if the trees are too large, or cannot be read.

@@ -77,9 +77,10 @@ fn a_container_with_a_ceiling_gives_its_cache_back_when_its_host_is_short() {
         assert!(on_the_host(&container) > 100);
     };
     read();
-    // A neighbour takes more than the two have together, and is held up.
-    let script = "echo 160M >$1/memory.high; mkdir $1/neighbour; echo $$ >$1/neighbour/cgroup.procs
-        exec dd if=/dev/zero of=/dev/null bs=80M count=1000000";
+    // A neighbour keeps asking for a little more than is left, and is held up.
+    let script = "echo 1G >$1/memory.reclaim || :; echo $(($(cat $1/memory.current) + 8000000)) >$1/memory.high
+        mkdir $1/neighbour; echo $$ >$1/neighbour/cgroup.procs
+        while :; do dd if=/dev/zero of=/dev/null bs=12M count=1 status=none; done";
     let neighbour = sh(script).arg(&host).start();
     wait_until("the host to get it back", || on_the_host(&container) < 50);
     let log = container.exec("dmesg").ok();
@@ -87,6 +88,10 @@ fn a_container_with_a_ceiling_gives_its_cache_back_when_its_host_is_short() {
         log.contains("drop_caches: 3"),
         "the guest's own ageing has freed it: {log}"
     );
+    sh("echo 1 >$1/neighbour/cgroup.kill; echo max >$1/memory.high")
+        .arg(&host)
+        .run()
+        .ok();
     drop(neighbour);
     read();
     drop((running, container));

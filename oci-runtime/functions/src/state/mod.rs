@@ -22,11 +22,13 @@ pub struct State {
     pub images: Store,
     pub max_image: u64,
     pub templates: Templates,
+    /// The APIs' key files, which no guest should see.
+    pub keys: Vec<PathBuf>,
     _lock: File,
 }
 
 impl State {
-    pub fn open(dir: &Path, max_image: u64) -> Result<Self> {
+    pub fn open(dir: &Path, max_image: u64, keys: Vec<PathBuf>) -> Result<Self> {
         let open = || {
             make_private_directory(dir)?;
             let (dir, lock) = (dir.canonicalize()?, File::open(dir)?);
@@ -45,6 +47,7 @@ impl State {
                 templates: Templates::open(&dir, &images)?,
                 images,
                 max_image,
+                keys,
                 dir,
                 _lock: lock,
             })

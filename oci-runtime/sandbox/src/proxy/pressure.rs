@@ -52,7 +52,7 @@ impl Pressure {
             while poll(&mut stalls, None).is_ok() && !stalls[0].revents().contains(PollFlags::ERR) {
                 if self.is_short() {
                     // A guest need not agree. Its limit still holds.
-                    let _ = monitor.perform(&Task::Reclaim {}, Patience::BRIEF);
+                    let _ = monitor.perform(&Task::Reclaim {}, Patience::AMPLE);
                     thread::sleep(REST);
                 }
             }
