@@ -71,9 +71,9 @@ impl Tree {
         fn agree<T: PartialEq>(a: &Option<T>, b: &Option<T>) -> bool {
             a.is_none() || b.is_none() || a == b
         }
-        self.inode == other.inode
-            && agree(&self.born, &other.born)
-            && agree(&self.disk, &other.disk)
+        // A copy that is only read does as well, and the first release took it.
+        let is_one_disk = self.is_read_only || agree(&self.disk, &other.disk);
+        self.inode == other.inode && agree(&self.born, &other.born) && is_one_disk
     }
 }
 
@@ -154,4 +154,10 @@ fn hosts_from_one_disk_image_share_nothing() {
         [&a, &b].map(|other| a.apart_from(other).unwrap().len()),
         [0, 1]
     );
+    let mut read_only = a.clone();
+    read_only
+        .0
+        .values_mut()
+        .for_each(|tree| tree.is_read_only = true);
+    assert!(read_only.check_against(&b).is_ok());
 }
