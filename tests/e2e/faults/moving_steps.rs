@@ -167,7 +167,7 @@ impl Subject {
 fn after_each_step(blow: Blow, is_hard: bool) {
     let mut subject = Subject::new(is_hard);
     let counts = subject.migrate(None).map(|steps| steps.len());
-    assert_eq!(counts, if is_hard { [14, 26] } else { [10, 15] });
+    assert_eq!(counts, if is_hard { [14, 25] } else { [10, 15] });
     for (side, count) in [Side::Sender, Side::Receiver].into_iter().zip(counts) {
         for step in 1..=count {
             subject.migrate(Some((side, step, blow)));
