@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 use std::fmt::Display;
 use std::io::{Write, stderr};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use anyhow::Result;
 use hyper::body::Bytes;
 use indicatif::{ProgressBar, ProgressStyle};
 use runxc_image::Progress;
+pub use runxc_sys::lock;
 use tokio::sync::broadcast;
 
 /// How many bytes of a function's output are kept.
@@ -22,10 +23,6 @@ pub fn say(message: impl Display) {
 
 fn line(message: impl Display) -> String {
     format!("runxc-fn: {message}\n")
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Unlike a future, the work goes on to its end if nobody waits for it.
@@ -48,10 +45,8 @@ async fn finished<T>(task: tokio::task::JoinHandle<T>) -> T {
 }
 
 /// So many random bytes, in hexadecimal.
-pub fn random_name(len: usize) -> Result<String> {
-    let mut bytes = vec![0; len];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-    Ok(hex::encode(bytes))
+pub fn random_name<const N: usize>() -> Result<String> {
+    Ok(hex::encode(runxc_sys::random::<N>()?))
 }
 
 /// Shows a pull on stderr, if that is a terminal.

@@ -51,6 +51,12 @@ impl Booted {
     }
 }
 
+/// Ends a template's first clone after some work, to learn which pages the others will write.
+pub async fn learn_from(template: Arc<Template>, clone: Arc<Sandbox>) -> Result<()> {
+    let clone = Arc::into_inner(clone).context("the first clone is still in use")?;
+    Ok(blocking(move || template.learn_from(clone)).await?)
+}
+
 async fn warm_up(instance: &Arc<Sandbox>, function: &Function, last_error: &mut anyhow::Error) {
     let start = Instant::now();
     for _ in 0..function.warm_up.get() {

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use runxc_lifecycle::{Bridge, Template, TemplateOptions};
 use tokio::time::timeout;
 
 use crate::recipe::Recipe;
 use crate::state::{State, Stored};
 use crate::support::{Log, blocking};
-use crate::warm_up::{Booted, probe};
+use crate::warm_up::{Booted, learn_from, probe};
 
 pub async fn prepare(
     recipe: &Recipe,
@@ -65,6 +65,5 @@ async fn learn_working_set(
     let clone = Arc::new(blocking(move || spawner.spawn(bridge.as_ref(), drop)).await?);
     // What it has written by a failure is still worth knowing.
     let _ = timeout(function.start_timeout.0, probe(&clone, function)).await;
-    let clone = Arc::into_inner(clone).context("the first clone is still in use")?;
-    Ok(blocking(move || template.learn_from(clone)).await?)
+    learn_from(template, clone).await
 }

@@ -40,7 +40,7 @@ impl Key {
     pub fn read_or_make(path: &Path) -> Result<Self> {
         let make = || {
             let mut file = tempfile::NamedTempFile::new_in(path.with_file_name(""))?;
-            writeln!(file, "e2b_{}", random_name(20)?)?;
+            writeln!(file, "e2b_{}", random_name::<20>()?)?;
             file.as_file().sync_all()?;
             anyhow::Ok(file.persist_noclobber(path)?)
         };

@@ -14,7 +14,7 @@ use crate::http::ApiResult;
 use crate::recipe::Recipe;
 use crate::state::{HOSTS, State, Stored};
 use crate::support::{blocking, lock, say};
-use crate::warm_up::Booted;
+use crate::warm_up::{Booted, learn_from};
 
 pub const SHELL: &str = "/bin/bash";
 pub const OTHER_SHELL: &str = "sh";
@@ -99,8 +99,7 @@ impl Base {
         let clone = Arc::new(clone);
         // What it has written by a failure is still worth knowing.
         let _ = timeout(keys.start_timeout.0, run_shell(&clone)).await;
-        let clone = Arc::into_inner(clone).context("the first clone is still in use")?;
-        Ok(blocking(move || template.learn_from(clone)).await?)
+        learn_from(template, clone).await
     }
 
     /// Kills its VMs, and waits until they have gone.

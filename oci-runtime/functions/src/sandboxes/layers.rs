@@ -68,7 +68,7 @@ impl Layers {
 
     /// An empty layer, with room for `size` bytes.
     pub fn begin(&self, size: u64) -> ApiResult<(Arc<Layer>, File)> {
-        let layer = self.describe(&random_name(8)?, size, true);
+        let layer = self.describe(&random_name::<8>()?, size, true);
         lock(&self.all).push(layer.clone());
         self.check_room()
             .inspect_err(|_| layer.size.store(0, Relaxed))?;

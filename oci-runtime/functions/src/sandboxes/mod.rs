@@ -119,8 +119,8 @@ impl Sandboxes {
         learned: Learned,
         stack: Stack,
     ) -> ApiResult<Arc<Sandbox>> {
-        (record.token, record.traffic_token) = (random_name(24)?, random_name(24)?);
-        let (id, key) = (random_name(10)?, record.idempotency_key.clone());
+        (record.token, record.traffic_token) = (random_name::<24>()?, random_name::<24>()?);
+        let (id, key) = (random_name::<10>()?, record.idempotency_key.clone());
         let sandbox = {
             let mut all = lock(&self.all);
             let is_it = |it: &&Arc<Sandbox>| lock(&it.record).idempotency_key == key;

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::egress::{Learned, Rules};
+use crate::config::Limits;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
@@ -55,6 +56,11 @@ impl Record {
     /// Whether its owner would rather have it back as it was last saved than lose it.
     pub fn is_persistent(&self) -> bool {
         self.pauses_at_end || self.last_pause.is_some()
+    }
+
+    /// Whether its ports need no token.
+    pub fn is_public_under(&self, limits: &Limits) -> bool {
+        self.has_public_ports && limits.public_ports
     }
 
     pub fn mark_paused(&mut self) {

@@ -90,7 +90,7 @@ impl Templates {
 
     /// An empty directory, for [`finish`](Self::finish).
     pub fn begin(&self, origin: Origin, image: Option<Arc<Image>>) -> Result<Arc<Stored>> {
-        let id = random_name(8)?;
+        let id = random_name::<8>()?;
         let stored = Arc::new(Stored {
             dir: self.dir.join(&id),
             is_whole: false.into(),

@@ -33,7 +33,7 @@ fn state_of(record: &Record) -> &'static str {
 /// With its tokens.
 pub fn describe(sandbox: &Sandbox) -> Value {
     let (mut value, record) = (summarise(sandbox), lock(&sandbox.record));
-    let is_public = record.has_public_ports && sandbox.host.limits.public_ports;
+    let is_public = record.is_public_under(&sandbox.host.limits);
     value["envdAccessToken"] = json!(record.token);
     value["trafficAccessToken"] = json!((!is_public).then_some(&record.traffic_token));
     value["allowInternetAccess"] = json!(record.rules.allows_internet);

@@ -20,7 +20,7 @@ const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
 
 fn is_allowed(sandbox: &Sandbox, request: &Request) -> bool {
     let (record, given) = (lock(&sandbox.record), request.headers().get(TRAFFIC_TOKEN));
-    let is_public = record.has_public_ports && sandbox.host.limits.public_ports;
+    let is_public = record.is_public_under(&sandbox.host.limits);
     is_public || given.is_some_and(|it| is_same_secret(it.as_bytes(), &record.traffic_token))
 }
 
