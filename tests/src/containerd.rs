@@ -20,12 +20,34 @@ impl Containerd {
     /// Busybox. Its command sleeps, so it is also the image of the pods' sandboxes.
     pub const IMAGE: &str = "localhost/busybox:latest";
 
+    /// One of its programs. `RUNXC_CONTAINERD` names the directory of another version's.
+    fn program(name: &str) -> String {
+        std::env::var("RUNXC_CONTAINERD").map_or(name.into(), |dir| format!("{dir}/{name}"))
+    }
+
+    pub fn is_version_2() -> bool {
+        let version = Command::new(Self::program("containerd")).arg("--version").run().ok();
+        let number = version.split_whitespace().nth(2).unwrap();
+        number.trim_start_matches('v').starts_with("2.")
+    }
+
+    /// The tables of the CRI's settings, for containers and for images.
+    pub fn cri_tables() -> [&'static str; 2] {
+        match Self::is_version_2() {
+            true => [
+                r#"plugins."io.containerd.cri.v1.runtime""#,
+                r#"plugins."io.containerd.cri.v1.images""#,
+            ],
+            false => [r#"plugins."io.containerd.grpc.v1.cri""#; 2],
+        }
+    }
+
     /// With the runtime handlers `runc` and, from the snippet that is shipped, `runxc`.
     pub fn start() -> Self {
         Self::start_with(|settings| settings)
     }
 
-    /// `change` gets the text of config.toml, which ends in the table of the CRI plugin.
+    /// `change` gets the text of config.toml, which ends in the CRI's table for containers.
     pub fn start_with(change: impl FnOnce(String) -> String) -> Self {
         let mut this = Self {
             daemon: None,
@@ -33,20 +55,24 @@ impl Containerd {
             dir: scratch(),
         };
         let (dir, image) = (this.dir().display(), Self::IMAGE);
-        let snippet = fs::read_to_string(checkout().join("xtask/dist/engines/containerd.toml"));
+        let [cri, images] = Self::cri_tables();
+        let (snippet, last_tables) = match Self::is_version_2() {
+            true => ("containerd-2.toml", format!("[{images}.pinned_images]\nsandbox = {image:?}\n[{cri}]")),
+            false => ("containerd.toml", format!("[{cri}]\nsandbox_image = {image:?}")),
+        };
+        let snippet = fs::read_to_string(checkout().join("xtask/dist/engines").join(snippet));
         let settings = format!(
             r#"root = "{dir}/root"
 state = "{dir}/state"
 grpc.address = "{dir}/socket"
-disabled_plugins = ["io.containerd.internal.v1.opt"]
+disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri"]
 {}
-[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+[{cri}.containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
-[plugins."io.containerd.grpc.v1.cri".cni]
+[{cri}.cni]
 bin_dir = "/usr/lib/cni"
 conf_dir = "{dir}/cni"
-[plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "{image}"
+{last_tables}
 disable_apparmor = true
 netns_mounts_under_state_dir = true
 "#,
@@ -96,7 +122,10 @@ netns_mounts_under_state_dir = true
 
     /// Also after [`Self::kill`].
     pub fn launch(&mut self) {
-        let mut command = self.network.command("containerd");
+        let mut command = self.network.command(&Self::program("containerd"));
+        if let Ok(dir) = std::env::var("RUNXC_CONTAINERD") {
+            command.env("PATH", format!("{dir}:{}", std::env::var("PATH").unwrap()));
+        }
         let mut daemon = command
             .arg("--config")
             .arg(self.path("config.toml"))
@@ -119,7 +148,7 @@ netns_mounts_under_state_dir = true
 
     /// `ctr ARGS...`, in Kubernetes' namespace.
     pub fn ctr(&self, args: &[&str]) -> Command {
-        let mut ctr = Command::new("ctr");
+        let mut ctr = Command::new(Self::program("ctr"));
         ctr.arg("--address").arg(self.path("socket"));
         ctr.args(["--namespace", "k8s.io", "--connect-timeout", "4m"]);
         ctr.args(args);

@@ -48,5 +48,6 @@ pub fn run(options: &Options) -> Result<u8> {
         // Time under emulation means nothing.
         count_instructions: options.count_instructions || host::is_emulated()?,
         command,
+        ..Default::default()
     })
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 
 pub use runxc_kernel::command::Run;
@@ -22,6 +23,19 @@ pub fn script(text: &str) -> Command {
     let mut shell = Command::new("bash");
     shell.args(["-euo", "pipefail", "-c", text, "xtask"]);
     shell
+}
+
+/// The same with `$DEBIAN`, which downloads from other releases of Debian into `cache`.
+pub fn script_with_debian(text: &str, cache: &Path) -> Command {
+    let mut shell = script(text);
+    shell
+        .env("DEBIAN", debian_script())
+        .env("RUNXC_CACHE", cache);
+    shell
+}
+
+pub fn debian_script() -> PathBuf {
+    crate::paths::checkout().join("xtask/src/debian.sh")
 }
 
 /// Cargo in the checkout, as if typed there.

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::command::Run;
+use crate::command::{Run, debian_script};
 use crate::{files, kernel, packages, paths};
 
 /// Every C file of the project compiles without a warning under these.
@@ -55,6 +55,7 @@ impl Suite {
             .arg(&script)
             .current_dir(out)
             .env("RUNXC_FULL", if full { "1" } else { "0" })
+            .env("DEBIAN", debian_script())
             .env("RUNXC_CACHE", paths::cache()?)
             .env("RUNXC_KERNEL_SOURCE", kernel::source_tree()?)
             .run()

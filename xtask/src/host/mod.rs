@@ -13,7 +13,8 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::command::{Run, as_root, exit_code};
 use crate::packages::{self, Need};
-use crate::{files, paths, testbed};
+use crate::testbed::{self, Kind};
+use crate::{files, paths};
 
 const NEEDS: &[Need] = &[
     ("busybox-static", "busybox"),
@@ -34,6 +35,23 @@ pub struct Job {
     /// The command; a shell if there is none
     #[arg(trailing_var_arg = true, value_name = "CMD")]
     pub command: Vec<OsString>,
+    /// NAME=VALUE, as if they were in xtask's environment.
+    #[arg(skip)]
+    pub variables: Vec<OsString>,
+}
+
+impl Job {
+    /// Those that reach the command, and choose its host.
+    fn environment(&self) -> Vec<OsString> {
+        let passed = std::env::vars_os().filter_map(|(mut name, value)| {
+            let text = name.to_string_lossy();
+            let is_ours = text.starts_with("RUNXC_") || text.starts_with("RUST_") || text == "TERM";
+            name.push("=");
+            name.push(value);
+            is_ours.then_some(name)
+        });
+        passed.chain(self.variables.iter().cloned()).collect()
+    }
 }
 
 /// The hand-over from the user's xtask to the one that runs as root.
@@ -68,7 +86,7 @@ pub fn warm_up() -> Result<()> {
         .split_whitespace()
         .any(|flag| matches!(flag, "vmx" | "svm"))
     {
-        testbed::prepare()?;
+        testbed::prepare(&Kind::chosen_by(&Job::default().environment())?)?;
     }
     Ok(())
 }
@@ -81,17 +99,14 @@ pub fn command(job: &Job) -> Result<Command> {
     let mut root = as_root(std::env::current_exe()?);
     root.args(["enter", "--parent", &std::process::id().to_string()]);
     root.arg("--cache").arg(paths::cache()?);
+    let environment = job.environment();
     if let Some(reason) = reason_for_testbed(job)? {
-        root.arg("--testbed").arg(testbed::prepare()?);
+        let kernel = testbed::prepare(&Kind::chosen_by(&environment)?)?;
+        root.arg("--testbed").arg(kernel);
         eprintln!("xtask: {reason}, so this runs in the testbed, an emulated machine with KVM");
     }
-    for (mut name, value) in std::env::vars_os() {
-        let text = name.to_string_lossy();
-        if text.starts_with("RUNXC_") || text.starts_with("RUST_") || text == "TERM" {
-            name.push("=");
-            name.push(value);
-            root.arg("--env").arg(name);
-        }
+    for pair in environment {
+        root.arg("--env").arg(pair);
     }
     root.args(job.count_instructions.then_some("--count-instructions"));
     root.arg("--").args(&job.command);
@@ -109,6 +124,9 @@ fn reason_for_testbed(job: &Job) -> Result<Option<&'static str>> {
     }
     if std::env::var_os("RUNXC_TESTBED").is_some_and(|value| value == "1") {
         return Ok(Some("RUNXC_TESTBED is set"));
+    }
+    if Kind::chosen_by(&job.environment())?.is_special() {
+        return Ok(Some("another kind of host is asked for"));
     }
     let check = as_root(paths::stage().join("bin/runxc"))
         .arg("check")
@@ -132,6 +150,7 @@ pub fn enter(entry: Entry) -> Result<u8> {
     let Job {
         count_instructions,
         mut command,
+        ..
     } = entry.job;
     if command.is_empty() {
         command.push("bash".into());
@@ -155,12 +174,7 @@ pub fn enter(entry: Entry) -> Result<u8> {
             kernel,
             cache: entry.cache,
             count_instructions,
-            memory: entry
-                .env
-                .iter()
-                .find_map(|pair| pair.to_str()?.strip_prefix("RUNXC_TESTBED_MEMORY="))
-                .unwrap_or("8G")
-                .to_owned(),
+            kind: Kind::chosen_by(&entry.env)?,
         },
         &argv,
     )

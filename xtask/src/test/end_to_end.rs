@@ -5,6 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use super::hosts::Host;
 use super::repeats::{self, Repeat};
 use super::tally::Tally;
 use super::{Options, show};
@@ -20,6 +21,23 @@ pub fn run(options: &Options, tally: &mut Tally) -> Result<()> {
     run_staged("the end-to-end tests", options, tally)
 }
 
+pub fn run_on_other_hosts(options: &Options, tally: &mut Tally) -> Result<()> {
+    build::stage()?;
+    for &host in <Host as clap::ValueEnum>::value_variants() {
+        let there = Options {
+            on: Some(host),
+            full: options.full && host.runs_long_tests(),
+            ..options.clone()
+        };
+        let name = format!("the tests on {}", host.name());
+        eprintln!("xtask: {name}");
+        if let Err(error) = run_staged(&name, &there, tally) {
+            tally.check(&format!("set-up of {name}"), Err(error));
+        }
+    }
+    Ok(())
+}
+
 /// The quick ones, on the products as they are released: optimised, and aborting on a panic.
 pub fn run_on_release(options: &Options, tally: &mut Tally) -> Result<()> {
     build::stage()?;
@@ -32,6 +50,7 @@ pub fn run_on_release(options: &Options, tally: &mut Tally) -> Result<()> {
 }
 
 fn run_staged(name: &str, options: &Options, tally: &mut Tally) -> Result<()> {
+    let variables = Vec::from_iter(options.on.map(Host::prepare).transpose()?);
     let (tests, listed) = prepare(options)?;
     let mut pending: Vec<_> = listed.iter().map(String::as_str).collect();
     if pending.is_empty() {
@@ -43,6 +62,7 @@ fn run_staged(name: &str, options: &Options, tally: &mut Tally) -> Result<()> {
     let mut args = options.runner_args();
     for attempts_left in (0..ATTEMPTS).rev() {
         let mut job = host::Job::default();
+        job.variables.clone_from(&variables);
         job.command.extend_from_slice(&start);
         job.command.extend(args.iter().map(Into::into));
         let shown = show(name, &mut host::command(&job)?)?;

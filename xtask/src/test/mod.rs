@@ -2,6 +2,7 @@
 
 mod end_to_end;
 mod fuzz;
+mod hosts;
 mod layers;
 mod lint;
 mod repeats;
@@ -14,6 +15,7 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use hosts::Host;
 use tally::Tally;
 
 use crate::command::{Run, cargo, exit_code, script};
@@ -21,12 +23,15 @@ use crate::{build, packages, paths};
 
 #[derive(Clone, clap::Args)]
 pub struct Options {
-    /// Add the long tests, and the stages `api` and `release`
+    /// Add the long tests, and the stages `hosts`, `api` and `release`
     #[arg(long)]
     full: bool,
     /// Run one stage only
     #[arg(long, value_name = "STAGE")]
     only: Option<Stage>,
+    /// Run the end-to-end tests on another kind of host: those meant for it, unless filters name others
+    #[arg(long, value_name = "HOST")]
+    on: Option<Host>,
     /// Run only the end-to-end tests, or fuzz targets, whose names contain one of these, such as `libos::signals`
     filters: Vec<String>,
     /// Options for Rust's test runner, such as `--nocapture` or `--skip NAME`
@@ -40,12 +45,13 @@ enum Stage {
     Unit,
     Fuzz,
     E2e,
+    Hosts,
     Api,
     Release,
 }
 
 pub fn run(options: &Options) -> Result<u8> {
-    let filtered = (!options.filters.is_empty()).then_some(Stage::E2e);
+    let filtered = (!options.filters.is_empty() || options.on.is_some()).then_some(Stage::E2e);
     let only = options.only.or(filtered);
     let mut tally = Tally::default();
     let mut perform = |stage| run_stage(stage, options, &mut tally);
@@ -59,6 +65,7 @@ pub fn run(options: &Options) -> Result<u8> {
             });
             perform(Stage::E2e);
             if options.full {
+                perform(Stage::Hosts);
                 perform(Stage::Api);
                 perform(Stage::Release);
             }
@@ -75,6 +82,10 @@ fn run_stage(stage: Stage, options: &Options, tally: &mut Tally) {
         Stage::Lint => ("linters", lint::run(tally)),
         Stage::Unit => ("unit tests", unit(options, tally)),
         Stage::E2e => ("end-to-end tests", end_to_end::run(options, tally)),
+        Stage::Hosts => (
+            "tests on other hosts",
+            end_to_end::run_on_other_hosts(options, tally),
+        ),
         Stage::Fuzz => ("fuzz targets", fuzz::run(&options.filters, tally)),
         Stage::Api => ("checks of the public API", api(tally)),
         Stage::Release => (
@@ -90,8 +101,11 @@ fn run_stage(stage: Stage, options: &Options, tally: &mut Tally) {
 
 impl Options {
     fn runner_args(&self) -> Vec<&str> {
-        let words = self.filters.iter().chain(&self.runner_options);
-        let mut args: Vec<_> = words.map(String::as_str).collect();
+        let mut args: Vec<_> = self.filters.iter().map(String::as_str).collect();
+        if let Some(host) = self.on.filter(|_| args.is_empty()) {
+            args.extend(host.filters());
+        }
+        args.extend(self.runner_options.iter().map(String::as_str));
         args.extend(self.full.then_some("--include-ignored"));
         args
     }

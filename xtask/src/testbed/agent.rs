@@ -59,6 +59,11 @@ pub fn serve() -> Result<u8> {
 }
 
 fn open_port() -> Result<File> {
+    if std::path::Path::new("/sys/module/e1000").exists() {
+        let port = std::net::TcpStream::connect(super::bochs::AGENT_PORT)?;
+        port.set_nodelay(true)?;
+        return Ok(OwnedFd::from(port).into());
+    }
     let port = fs::read_dir("/sys/class/virtio-ports")?
         .next()
         .context("no serial port")??;

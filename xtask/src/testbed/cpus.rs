@@ -17,9 +17,12 @@ pub fn start_second() -> Result<Option<VcpuFd>> {
     if !online.exists() {
         return Ok(None);
     }
-    let cgroup = Path::new("/sys/fs/cgroup/testbed");
+    let (cgroup, quota) = match Path::new("/sys/fs/cgroup/cpu").exists() {
+        true => ("/sys/fs/cgroup/cpu/testbed", "cpu.cfs_quota_us"),
+        false => ("/sys/fs/cgroup/testbed", "cpu.max"),
+    };
     fs::create_dir(cgroup)?;
-    fs::write(cgroup.join("cpu.max"), "100000")?;
+    fs::write(Path::new(cgroup).join(quota), "100000")?;
     let vm = Kvm::new()?.create_vm()?;
     vm.create_irq_chip()?;
     let vcpu = vm.create_vcpu(0)?;

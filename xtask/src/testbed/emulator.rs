@@ -8,7 +8,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::command::{Run, script};
+use crate::command::{Run, script_with_debian};
 use crate::{files, paths};
 
 const PROGRAM: &str = "qemu-system-x86_64";
@@ -19,19 +19,15 @@ const UNPACK: &str = include_str!("unpack-qemu.sh");
 pub fn prepare() -> Result<()> {
     let cache = paths::cache()?;
     let dir = unpacked(&cache);
-    let _lock = files::lock(&cache.join("testbed/lock"))?;
     if dir.exists() || is_installed_one_recent()? {
         return Ok(());
     }
     let release = files::read_text(Path::new("/etc/os-release")).unwrap_or_default();
-    if release.contains("VERSION_CODENAME=bookworm") {
-        eprintln!("xtask: unpacking QEMU from Debian's backports for the testbed");
-        let partial = cache.join("testbed/partial");
-        files::remove_dir(&partial)?;
-        files::create_dir(&partial)?;
-        if script(UNPACK).current_dir(&partial).run().is_ok() {
-            return Ok(std::fs::rename(partial, dir)?);
-        }
+    let unpack = |dir: &Path| script_with_debian(UNPACK, &cache).current_dir(dir).run();
+    if release.contains("VERSION_CODENAME=bookworm")
+        && super::image::make_once(&dir, "unpacking QEMU from Debian's backports", unpack).is_ok()
+    {
+        return Ok(());
     }
     eprintln!("xtask: this QEMU is older than 8.1, so the testbed may crash now and then");
     Ok(())

@@ -13,8 +13,23 @@ checkout=$(cat /paths/checkout)
 kernel=$(cat /paths/kernel)
 
 mkdir -p /outer /changes /new
-mount -t virtiofs -o ro outer /outer
-insmod "/outer$kernel"/modules/*/kernel/fs/overlayfs/overlay.ko
+mkdir -p /sys
+mount -t sysfs sysfs /sys
+for module in /modules/*.ko; do
+	insmod "$module"
+done
+if [ -e /sys/module/e1000 ]; then
+	ip address add 169.254.0.2/30 dev eth0
+	ip link set eth0 up
+	nine_p=trans=tcp,version=9p2000.L,aname=/,access=0,uname=root,msize=65536
+	mount -t 9p -o $nine_p,ro,cache=loose 169.254.0.1 /outer
+	mkdir /live
+	mount -t 9p -o $nine_p,cache=mmap 169.254.0.1 /live
+	set -- -o bind "/live$checkout"
+else
+	mount -t virtiofs -o ro outer /outer
+	set -- -t virtiofs checkout
+fi
 mount -t tmpfs -o mode=755 changes /changes
 mkdir /changes/upper /changes/work
 mount -t overlay -o lowerdir=/outer,upperdir=/changes/upper,workdir=/changes/work root /new
@@ -28,7 +43,17 @@ attach() {
 
 attach /proc -t proc proc
 attach /sys -t sysfs sysfs
-attach /sys/fs/cgroup -t cgroup2 cgroup2
+if [ -e /cgroup-v1 ]; then
+	attach /sys/fs/cgroup -t tmpfs -o mode=755 cgroups
+	for controllers in blkio cpu,cpuacct cpuset devices freezer memory pids; do
+		attach /sys/fs/cgroup/$controllers -t cgroup -o $controllers cgroup
+	done
+	attach /sys/fs/cgroup/systemd -t cgroup -o none,name=systemd cgroup
+	ln -s cpu,cpuacct /new/sys/fs/cgroup/cpu
+	ln -s cpu,cpuacct /new/sys/fs/cgroup/cpuacct
+else
+	attach /sys/fs/cgroup -t cgroup2 cgroup2
+fi
 attach /dev -t devtmpfs devtmpfs
 attach /dev/pts -t devpts -o gid=5,mode=620,ptmxmode=666 devpts
 attach /dev/mqueue -t mqueue mqueue
@@ -42,7 +67,7 @@ done
 attach /usr/lib/modules -o bind "/outer$kernel/modules"
 
 attach "$cache" -o bind "/outer$cache"
-attach "$checkout" -t virtiofs checkout
+attach "$checkout" "$@"
 # The checkout's share rereads a file at every open. The other one caches.
 attach "$checkout/target/stage" -o bind "/outer$checkout/target/stage"
 # Users other than root may be unable to reach the checkout.

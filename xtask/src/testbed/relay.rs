@@ -14,7 +14,7 @@ use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcgetwinsi
 
 use super::wire::{self, Kind};
 
-const BOOT_LIMIT: Duration = Duration::from_secs(600);
+pub const BOOT_LIMIT: Duration = Duration::from_secs(600);
 const RESIZE_INTERVAL: Duration = Duration::from_millis(250);
 const KILLED_BY_SIGPIPE: u8 = 141;
 

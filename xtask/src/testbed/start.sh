@@ -7,7 +7,13 @@ export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/root
 cd "$1"
 
 mount --make-rshared /
-modprobe -a kvm-amd tun
+if grep -qw vmx /proc/cpuinfo; then
+	# Bochs's virtual APIC has faults of its own.
+	modprobe kvm-intel enable_apicv=0
+else
+	modprobe kvm-amd
+fi
+modprobe -a fuse tun
 mount -t debugfs debugfs /sys/kernel/debug
 mknod /dev/vhost-net c 10 238
 mknod /dev/loop-control c 10 237
@@ -17,7 +23,7 @@ ln -s fd/0 /dev/stdin
 ln -s fd/1 /dev/stdout
 ln -s fd/2 /dev/stderr
 mkdir -m 1777 /run/lock
-echo '+cpu +cpuset +io +memory +pids' >/sys/fs/cgroup/cgroup.subtree_control
+[ -d /sys/fs/cgroup/memory ] || echo '+cpu +cpuset +io +memory +pids' >/sys/fs/cgroup/cgroup.subtree_control
 prlimit --pid $$ --nofile=1048576:1048576
 
 ip link set lo up

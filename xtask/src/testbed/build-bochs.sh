@@ -1,0 +1,40 @@
+#!/bin/bash
+# Builds Debian 13's Bochs, without a window, as `bochs` in the current directory.
+set -euo pipefail
+
+"$DEBIAN" trixie apt-get source --download-only bochs
+mkdir source
+tar --extract --file bochs_*.orig.tar.* --directory source --strip-components 1
+cd source
+
+# Usage: change FILE PATTERN REPLACEMENT
+change() {
+	grep --quiet -- "$2" "$1" || {
+		echo "xtask: this source of Bochs lacks '$2' in $1" >&2
+		exit 1
+	}
+	sed --in-place "s|$2|$3|" "$1"
+}
+
+# The tap is polled for one frame at a time, and all files come through it.
+change iodev/network/eth_tuntap.cc 'rx_timer_handler, 1000,' 'rx_timer_handler, 100,'
+# While all CPUs are halted, sleep until the next timer, so that idle time passes as it does outside.
+change main.cc 'if (n == 0) n = quantum;' 'static bool busy; if (n == 0) n = quantum; else busy = true;'
+change main.cc 'BX_TICKN(executed / BX_SMP_PROCESSORS);' 'if (!busy) { \
+	Bit32u idle = bx_pc_system.getNumCpuTicksLeftNextEvent(); \
+	usleep(idle / '"$INSTRUCTIONS_PER_MICROSECOND"'); \
+	executed = idle * BX_SMP_PROCESSORS; \
+} busy = false; &'
+
+{
+	CXXFLAGS=-O2 ./configure --with-nogui --disable-docbook --disable-readline --disable-debugger-gui \
+		--enable-x86-64 --enable-smp --enable-vmx=2 --enable-avx --enable-evex --enable-pci --enable-e1000 \
+		--enable-repeat-speedups --enable-fast-function-calls
+	make -j "$(nproc)" bochs
+} >build.log 2>&1 || {
+	tail -n 30 build.log >&2
+	exit 1
+}
+mv bochs ..
+cd ..
+rm -rf source bochs_*
