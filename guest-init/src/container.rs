@@ -11,6 +11,7 @@ use rustix::system::{setdomainname, sethostname};
 use rustix::thread::{ThreadNameSpaceType as Kind, UnshareFlags, move_into_thread_name_spaces};
 
 use crate::cgroup::Cgroup;
+use crate::disks::Disks;
 use crate::files::{self, MappedFiles};
 use crate::process::{self, Child, Gate, Launch, Streams};
 use crate::rootfs::{self, SharedTmpfs};
@@ -34,6 +35,7 @@ pub struct Container {
     seccomp: Option<Seccomp>,
     personality: Option<u32>,
     _shared: SharedTmpfs,
+    disks: Mutex<Disks>,
 }
 
 pub fn find(id: &str) -> Result<Arc<Container>> {
@@ -52,13 +54,15 @@ pub fn id_of_process(pid: i32) -> Option<String> {
 impl Container {
     /// The calling thread is left with the container's PID namespace for its children.
     pub fn create(
-        spec: protocol::Container,
+        mut spec: protocol::Container,
         session: Messenger,
     ) -> Result<(Arc<Self>, Child, Streams)> {
         static CREATING: Mutex<()> = Mutex::new(());
         let _one_at_a_time = sys::lock(&CREATING);
         ensure!(find(&spec.id).is_err(), "container {} exists", spec.id);
 
+        let listeners = host_sockets::take_inherited(&spec.id);
+        let disks = Disks::attach(&mut spec.devices)?;
         let cgroup = Cgroup::create()?;
         cgroup.limit(&spec.resources)?;
         let shared = SharedTmpfs::for_mounts(&spec.mounts)?;
@@ -71,6 +75,7 @@ impl Container {
             process: &spec.process,
             seccomp: spec.seccomp.as_ref(),
             personality: spec.personality,
+            listeners: &listeners,
         };
         let (child, streams, gate) = process::spawn(&launch, |open_terminal| {
             cgroup.enter()?;
@@ -92,6 +97,7 @@ impl Container {
             seccomp: spec.seccomp,
             personality: spec.personality,
             _shared: shared,
+            disks: disks.into(),
         });
         sys::lock(&CONTAINERS).insert(container.id.clone(), container.clone());
         Ok((container, child, streams))
@@ -129,6 +135,7 @@ impl Container {
             process,
             seccomp: self.seccomp.as_ref(),
             personality: self.personality,
+            listeners: &[],
         };
         enter(Kind::PROCESS_ID, Some(self))?;
         let (child, streams, gate) = process::spawn(&launch, |open_terminal| {
@@ -168,6 +175,7 @@ impl Container {
             log(&sys::describe(&error.context("stop a container")));
         }
         files::write_back();
+        drop(std::mem::take(&mut *sys::lock(&self.disks)));
     }
 
     /// Frees the ID.

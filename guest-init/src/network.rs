@@ -3,8 +3,6 @@
 //! Only differences from the last request are applied, so what a container has added stays.
 
 use std::collections::btree_map::{BTreeMap, Entry};
-use std::fs;
-use std::path::PathBuf;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result};
@@ -13,10 +11,9 @@ use runxc_netlink::{Socket, address, neighbour, route};
 use runxc_protocol::{Interface, Network, Route};
 
 use crate::sys::log_failure;
-use crate::{offload, sys};
+use crate::{offload, slots, sys};
 
 const LOOPBACK_INDEX: u32 = 1;
-const DRIVER: &str = "/sys/bus/platform/drivers/virtio-mmio";
 
 struct State {
     /// By slot: the device's index, and what it was last set to.
@@ -48,7 +45,7 @@ pub fn apply(wanted: Network) -> Result<()> {
 
     let is_wanted = |slot: &u8| wanted.interfaces.iter().any(|i| i.slot == *slot);
     for (slot, _) in state.devices.extract_if(.., |slot, _| !is_wanted(slot)) {
-        sys::set(format!("{DRIVER}/unbind"), device_name(slot))?;
+        slots::release(slot.into())?;
     }
     for interface in &wanted.interfaces {
         state
@@ -92,7 +89,8 @@ impl State {
         let (index, last) = match self.devices.entry(wanted.slot) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let index = probe(wanted.slot)?;
+                // The network slots are the first devices.
+                let index = slots::probe(wanted.slot.into(), "net", "ifindex")?.parse()?;
                 socket.change(link::no_link_local(index))?;
                 offload::stop_merging_segments(index).context("turn GRO off")?;
                 entry.insert((index, None))
@@ -125,26 +123,6 @@ impl State {
         *last = Some(wanted.clone());
         Ok(())
     }
-}
-
-/// The VMM's network slots are its first devices.
-fn device_name(slot: u8) -> String {
-    format!("virtio-mmio.{slot}")
-}
-
-/// Makes the kernel look at a slot that was empty at boot. Returns the interface's index.
-fn probe(slot: u8) -> Result<u32> {
-    let device = PathBuf::from(DRIVER).join(device_name(slot));
-    if !device.exists() {
-        sys::set(format!("{DRIVER}/bind"), device_name(slot))?;
-    }
-    let entries = |dir| fs::read_dir(dir).into_iter().flatten().flatten();
-    let mut interfaces = entries(device).flat_map(|virtio| entries(virtio.path().join("net")));
-    let interface = interfaces
-        .next()
-        .context("the slot holds no network device")?;
-    let index = fs::read_to_string(interface.path().join("ifindex"))?;
-    Ok(index.trim().parse()?)
 }
 
 /// Deletes routes and neighbours. Those that have gone already are no error.

@@ -12,15 +12,18 @@ use crate::{agent, clock, container, host_sockets, identity, page_cache, sys};
 const REPORT_PERIOD: Duration = Duration::from_millis(250);
 
 pub fn answer(task: Task, connection: &mut File) {
-    if let Task::Agent { id } = task {
-        return agent::answer(&id, connection);
+    let kept = match task {
+        Task::Agent { id } => return agent::answer(&id, connection),
+        Task::OfferSocket { id } => host_sockets::accept(id, connection, container::id_of_process),
+        Task::CallSocket { listener, caller } => host_sockets::call(listener, caller, connection),
+        _ => return report_on(task, connection),
+    };
+    if let Err(error) = kept {
+        sys::reply(connection, &Progress::Failed(sys::failure(&error)));
     }
-    if let Task::OfferSocket { id } = task {
-        if let Err(error) = host_sockets::accept(id, connection, container::id_of_process) {
-            sys::reply(connection, &Progress::Failed(sys::failure(&error)));
-        }
-        return;
-    }
+}
+
+fn report_on(task: Task, connection: &mut File) {
     let mut reported = Instant::now();
     let mut on_progress = |left| {
         if reported.elapsed() > REPORT_PERIOD {
@@ -59,6 +62,12 @@ fn carry_out(task: Task, on_progress: OnProgress) -> Result<Progress> {
             clock::step(clock_lag_us)
         }
         Task::Reclaim {} => page_cache::free_all(),
+        Task::Inherit {
+            id,
+            number,
+            address,
+            is_blocking,
+        } => host_sockets::inherit((id, number), address, is_blocking),
         _ => return Ok(Progress::Unsupported),
     }
     .map(|()| Progress::Done)

@@ -26,7 +26,10 @@ impl Containerd {
     }
 
     pub fn is_version_2() -> bool {
-        let version = Command::new(Self::program("containerd")).arg("--version").run().ok();
+        let version = Command::new(Self::program("containerd"))
+            .arg("--version")
+            .run()
+            .ok();
         let number = version.split_whitespace().nth(2).unwrap();
         number.trim_start_matches('v').starts_with("2.")
     }
@@ -57,8 +60,14 @@ impl Containerd {
         let (dir, image) = (this.dir().display(), Self::IMAGE);
         let [cri, images] = Self::cri_tables();
         let (snippet, last_tables) = match Self::is_version_2() {
-            true => ("containerd-2.toml", format!("[{images}.pinned_images]\nsandbox = {image:?}\n[{cri}]")),
-            false => ("containerd.toml", format!("[{cri}]\nsandbox_image = {image:?}")),
+            true => (
+                "containerd-2.toml",
+                format!("[{images}.pinned_images]\nsandbox = {image:?}\n[{cri}]"),
+            ),
+            false => (
+                "containerd.toml",
+                format!("[{cri}]\nsandbox_image = {image:?}"),
+            ),
         };
         let snippet = fs::read_to_string(checkout().join("xtask/dist/engines").join(snippet));
         let settings = format!(

@@ -17,6 +17,10 @@ pub const MIN_MEMORY: u64 = 32 << 20;
 /// the platform device `virtio-mmio.N`.
 pub const NIC_SLOTS: u8 = 8;
 
+/// How many disks a VM with a share can have at once. In the guest, slot N is the platform device
+/// `virtio-mmio.M`, where M is 12 + N.
+pub const DISK_SLOTS: u8 = 7;
+
 pub struct Config {
     /// From [`open_kvm`](crate::open_kvm).
     pub kvm: File,
@@ -99,4 +103,25 @@ pub struct Nic {
     /// Set up with `IFF_TAP | IFF_NO_PI | IFF_VNET_HDR`.
     pub tap: File,
     pub mac: [u8; 6],
+}
+
+/// A block device. Open it with `O_DIRECT`, or the host caches what the guest does.
+#[non_exhaustive]
+pub struct Disk {
+    pub file: File,
+    /// In bytes, as is the next.
+    pub size: u64,
+    pub block_size: u32,
+    pub is_read_only: bool,
+}
+
+impl Disk {
+    pub fn new(file: File, size: u64, block_size: u32, is_read_only: bool) -> Self {
+        Self {
+            file,
+            size,
+            block_size,
+            is_read_only,
+        }
+    }
 }

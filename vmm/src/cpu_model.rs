@@ -34,3 +34,28 @@ impl fmt::Display for CpuModel {
         f.write_str(Self::NAMES[*self as usize])
     }
 }
+
+/// A level of the psABI, and what every server of a generation has beyond it: AES, for one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum CpuGeneration {
+    Westmere,
+    Haswell,
+    Zen,
+    Zen3,
+}
+
+impl CpuGeneration {
+    pub const ALL: &[Self] = &[Self::Westmere, Self::Haswell, Self::Zen, Self::Zen3];
+
+    pub fn name(self) -> &'static str {
+        ["westmere", "haswell", "zen", "zen3"][self as usize]
+    }
+
+    pub fn level(self) -> CpuModel {
+        match self {
+            Self::Westmere => CpuModel::V2,
+            _ => CpuModel::V3,
+        }
+    }
+}

@@ -28,7 +28,7 @@ pub const SERIAL_IRQ: u32 = 4;
 pub const IO_APIC_PINS: u8 = 24;
 
 /// The virtio devices by index, under their names in a snapshot. A saved guest knows the address of
-/// each, so a new one goes at the end.
+/// each, so a new one goes at the end. The disk slots follow, and are never saved.
 pub const VIRTIO_DEVICES: [&str; 12] = [
     "net0", "net1", "net2", "net3", "net4", "net5", "net6", "net7", "vsock", "rng", "balloon", "fs",
 ];

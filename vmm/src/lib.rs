@@ -32,9 +32,10 @@ mod virtio;
 mod vm;
 
 pub use config::{
-    Boot, Config, InitramfsPart, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Nic, Share, Vsock,
+    Boot, Config, DISK_SLOTS, Disk, InitramfsPart, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Nic, Share,
+    Vsock,
 };
-pub use cpu_model::CpuModel;
+pub use cpu_model::{CpuGeneration, CpuModel};
 pub use deprecated::*;
 pub use error::Error;
 pub use exit::{Exit, ExitReason};

@@ -8,9 +8,10 @@ use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
 use kvm_ioctls::VmFd;
 
 use crate::bus::Bus;
-use crate::config::{Config, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Share, Vsock};
+use crate::config::{Config, DISK_SLOTS, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Share, Vsock};
 use crate::console::Console;
 use crate::cpu::{Vcpu, features, policy};
+use crate::cpu_model::CpuGeneration;
 use crate::doorbells::Doorbells;
 use crate::error::{During, Error};
 use crate::exit::{Ending, ExitReason};
@@ -24,7 +25,7 @@ use crate::virtio::{self, Interrupt, Worker};
 use crate::vm::{Parts, Vm};
 use crate::{boot, host, layout};
 
-/// The network slots, vsock, rng and balloon. The share comes after them.
+/// The network slots, vsock, rng and balloon. The share comes after them, and then the disk slots.
 const FIXED_DEVICES: usize = NIC_SLOTS as usize + 3;
 
 /// A VM that has not run yet. KVM ties it to this process: do not fork.
@@ -41,22 +42,28 @@ pub struct Machine {
     mountinfo: Option<File>,
     inotify: Option<OwnedFd>,
     vsock: Vsock,
+    takes_disks: bool,
 }
 
 impl Machine {
     /// Creates the VM, and loads its kernel if it has one. Starts no thread.
     pub fn new(config: Config) -> Result<Self, Error> {
-        Self::create(config, None)
+        Self::create(config, None, None)
     }
 
     /// The same, with an empty file for its memory. A [`SnapshotWriter`](crate::SnapshotWriter) on
     /// that file then adds only the state, which makes it an [image](crate::Snapshot::open_image).
     /// The guest must end before it runs again.
     pub fn in_image(config: Config, file: &File) -> Result<Self, Error> {
-        Self::create(config, Some(file))
+        Self::create(config, Some(file), None)
     }
 
-    fn create(config: Config, image: Option<&File>) -> Result<Self, Error> {
+    /// Either of those. A generation takes the place of the boot's CPU model.
+    pub fn create(
+        config: Config,
+        image: Option<&File>,
+        generation: Option<CpuGeneration>,
+    ) -> Result<Self, Error> {
         validate(&config)?;
         let memory = memory::allocate(config.memory)?;
         if let Some(file) = image {
@@ -82,13 +89,16 @@ impl Machine {
         let mut vcpus = vcpus.collect::<Result<Vec<_>, _>>()?;
 
         if let Some(mut boot) = config.boot {
-            let model = features::restrict(&supported, boot.cpu).map_err(|absent| {
-                Error::Config(format!(
-                    "this host's CPU is not {}: it lacks {absent}",
-                    boot.cpu
-                ))
+            let level = generation.map_or(boot.cpu, CpuGeneration::level);
+            let model = features::restrict(&supported, level, generation).map_err(|absent| {
+                let name = generation.map_or(level.to_string(), |it| it.name().into());
+                Error::Config(format!("this host's CPU is not {name}: it lacks {absent}"))
             })?;
-            let devices = FIXED_DEVICES + usize::from(config.share.is_some());
+            let devices = FIXED_DEVICES
+                + config
+                    .share
+                    .as_ref()
+                    .map_or(0, |_| 1 + usize::from(DISK_SLOTS));
             let verbose = config.debug_log.is_some();
             let line = boot::command_line(config.memory, devices, verbose, &boot.command_line)?;
             let entry = boot::load(
@@ -118,6 +128,7 @@ impl Machine {
             mountinfo: None,
             inotify: None,
             vsock: config.vsock,
+            takes_disks: false,
         })
     }
 
@@ -133,6 +144,14 @@ impl Machine {
     pub fn with_inotify(self, inotify: OwnedFd) -> Self {
         let inotify = Some(inotify);
         Self { inotify, ..self }
+    }
+
+    /// Gives it the thread that [`Vm::attach_disk`] needs.
+    pub fn with_disks(self, takes_disks: bool) -> Self {
+        Self {
+            takes_disks,
+            ..self
+        }
     }
 
     /// Boots the guest.
@@ -164,6 +183,7 @@ impl Machine {
         transports.push(devices.add(line(&transports), |_| Ok(virtio::Rng))?);
         transports.push(devices.add(line(&transports), |_| Ok(virtio::Balloon))?);
 
+        let takes_disks = self.takes_disks && self.share.is_some();
         if let Some(share) = self.share {
             let mut files = new_worker()?;
             let transport = files.add(line(&transports), |watcher| {
@@ -189,6 +209,17 @@ impl Machine {
         let doorbells = Doorbells::new(&self.vm)?;
         for (index, transport) in transports.iter().enumerate().skip(NIC_SLOTS.into()) {
             doorbells.wire(index, transport)?;
+        }
+        if takes_disks {
+            let mut disks = new_worker()?;
+            for _ in 0..DISK_SLOTS {
+                transports.push(disks.add(line(&transports), |_| Ok(virtio::Block::default()))?);
+            }
+            spawn(
+                Kind::Disks,
+                ending,
+                [("disks".into(), move || disks.run(|| ()))],
+            )?;
         }
         let (completion, first) = (ending.clone(), transports[0].clone());
         let serve = move || {

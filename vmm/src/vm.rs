@@ -12,7 +12,7 @@ use kvm_bindings::kvm_cpuid_entry2;
 use kvm_ioctls::VmFd;
 
 use crate::bus::Bus;
-use crate::config::{NIC_SLOTS, Nic};
+use crate::config::{Disk, NIC_SLOTS, Nic};
 use crate::cpu::Vcpu;
 use crate::doorbells::Doorbells;
 use crate::error::Error;
@@ -21,7 +21,7 @@ use crate::layout::VIRTIO_DEVICES;
 use crate::memory::Paging;
 use crate::state::Saved;
 use crate::sync::lock;
-use crate::virtio::{Fs, Net, Transport, Vsock};
+use crate::virtio::{Block, Fs, Net, Transport, Vsock};
 
 /// The VM runs until it ends or the process does, whether or not a handle is left.
 #[derive(Clone)]
@@ -157,6 +157,47 @@ impl Vm {
     /// Closes the slot's tap. The guest should have unbound its driver.
     pub fn detach_nic(&self, slot: u8) -> Result<(), Error> {
         self.slot(slot)?.with(Net::detach)
+    }
+
+    fn disk_slots(&self) -> &[Arc<Transport>] {
+        self.0
+            .bus
+            .virtio
+            .get(VIRTIO_DEVICES.len()..)
+            .unwrap_or_default()
+    }
+
+    /// Fills a disk slot, and returns its number. The guest then binds its virtio-mmio driver to it.
+    pub fn attach_disk(&self, disk: Disk) -> Result<u8, Error> {
+        let is_free = |slot: &Arc<Transport>| {
+            !slot.has_driver() && slot.with(|it: &mut Block| it.0.is_none())
+        };
+        let slots = self.disk_slots();
+        let slot = slots.iter().position(is_free).ok_or_else(|| {
+            Error::Config(match slots.len() {
+                0 => "this VM was started without room for block devices".into(),
+                most => format!("a VM has at most {most} block devices"),
+            })
+        })?;
+        self.0
+            .doorbells
+            .wire(VIRTIO_DEVICES.len() + slot, &slots[slot])?;
+        slots[slot].with(|block: &mut Block| block.0 = Some(disk));
+        Ok(slot as u8)
+    }
+
+    /// Closes a slot's disk. If the guest still drives it, its requests fail.
+    pub fn detach_disk(&self, slot: u8) {
+        if let Some(slot) = self.disk_slots().get(usize::from(slot)) {
+            slot.with(|block: &mut Block| block.0 = None);
+        }
+    }
+
+    /// Fails if the VM has a device that cannot be saved.
+    pub(crate) fn check_disks(&self) -> Result<(), Error> {
+        let is_used = |slot: &&Arc<Transport>| slot.with(|it: &mut Block| it.0.is_some());
+        let mut used = self.disk_slots().iter().filter(is_used);
+        Ok(used.try_for_each(|slot| slot.save().map(drop))?)
     }
 
     fn slot(&self, slot: u8) -> Result<&Transport, Error> {

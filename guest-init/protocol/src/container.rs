@@ -98,6 +98,11 @@ pub struct Device {
     pub gid: u32,
 }
 
+impl Device {
+    /// No device has this major number. It makes the minor one a disk slot of the VM.
+    pub const DISK_SLOT: u32 = u32::MAX;
+}
+
 /// Limits of the container's cgroup in the guest. `None` leaves one as it is.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Resources {

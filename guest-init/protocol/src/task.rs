@@ -4,9 +4,11 @@
 //!
 //! The guest reports a task's progress, and the host decides how long to wait.
 
+use std::net::SocketAddr;
+
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, Message};
+use crate::{Caller, Failure, Listener, Message};
 
 bitflags::bitflags! {
     /// What a guest-init can do beyond the first release's.
@@ -24,6 +26,8 @@ bitflags::bitflags! {
         const AGENT = 1 << 4;
         /// [`Task::Reclaim`]
         const RECLAIM = 1 << 5;
+        /// [`Task::CallSocket`] and [`Task::Inherit`]
+        const LISTENERS = 1 << 6;
     }
 }
 
@@ -50,6 +54,16 @@ pub enum Task {
     Agent { id: String },
     /// Frees what the guest has only cached, because the host is short of memory.
     Reclaim {},
+    /// After `Done`, the connection carries the bytes of a stream both ways.
+    CallSocket { listener: Listener, caller: Caller },
+    /// Before `Create`. The container's descriptor of this number is to be a listening socket, in
+    /// place of /dev/null. Without an address it is a Unix socket.
+    Inherit {
+        id: String,
+        number: u32,
+        address: Option<SocketAddr>,
+        is_blocking: bool,
+    },
 }
 
 impl Task {
@@ -63,6 +77,7 @@ impl Task {
             Self::OfferSocket { .. } => Features::HOST_SOCKETS,
             Self::Agent { .. } => Features::AGENT,
             Self::Reclaim {} => Features::RECLAIM,
+            Self::CallSocket { .. } | Self::Inherit { .. } => Features::LISTENERS,
         }
     }
 }

@@ -1,34 +1,30 @@
-//! Stands in for the host's Unix sockets in a container's volumes.
+//! Carries Unix sockets and FIFOs in a container's volumes, and the sockets that it inherits,
+//! across to the host.
 
+mod clients;
+mod fifos;
+mod inherited;
 mod kernel;
 mod offers;
+mod servers;
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex, OnceLock};
-use std::thread;
-use std::time::Duration;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
 
 use anyhow::Result;
-use runxc_protocol::{Datagram, MAX_DATAGRAM, SocketCall, send};
-use rustix::event::{PollFd, PollFlags};
+use runxc_protocol::{Caller, Listener, Progress, send};
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
-use rustix::net::{
-    self, AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
-};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::{Gid, Uid};
+use rustix::thread::{capabilities, set_capabilities, set_thread_res_gid, set_thread_res_uid};
 
-use self::kernel::{Kernel, Question};
-pub use self::offers::forget;
-use crate::{dial, sys};
-
-/// A caller that a signal has interrupted never comes.
-const ARRIVAL_LIMIT: Duration = Duration::from_secs(60);
-
-/// Nothing tells when a sender is done, so those of one container, socket and user share a relay.
-type Sender = (String, Vec<u8>, u64, u32, u32);
-static RELAYS: Mutex<BTreeMap<Sender, Arc<OwnedFd>>> = Mutex::new(BTreeMap::new());
+pub use self::inherited::{inherit, take_inherited};
+use self::kernel::{Kernel, Question, Subject};
+use crate::dial;
 
 static KERNEL: OnceLock<Kernel> = OnceLock::new();
 
@@ -41,47 +37,88 @@ pub fn accept(id: String, connection: &File, owner: Owner) -> Result<()> {
         spawn(move || serve(KERNEL.wait(), owner))?;
     }
     // Before the offer can be used, or the two messages could change places.
-    send(&mut &*connection, &runxc_protocol::Progress::Done)?;
+    send(&mut &*connection, &Progress::Done)?;
     offers::keep(id, connection.try_clone()?);
     Ok(())
 }
 
-fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    thread::Builder::new()
-        .stack_size(128 << 10)
-        .spawn(work)
-        .map(drop)
+/// Joins a client of the host to a container's socket. The calling thread is of no further use.
+pub fn call(listener: Listener, caller: Caller, host: &File) -> Result<()> {
+    let server = match listener {
+        Listener::Bound(token) => servers::connect(token, caller)?,
+        Listener::Inherited { id, number } => inherited::connect(id, number, caller)?,
+    };
+    let accept = || send(&mut &*host, &Progress::Done).is_ok();
+    Ok(dial::join(host, &server.into(), accept)?)
 }
+
+pub fn forget(id: &str) {
+    offers::forget(id);
+    inherited::forget(id);
+}
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    thread::Builder::new().stack_size(128 << 10).spawn(work)
+}
+
+type Work = Box<dyn FnOnce(&Kernel, &Question) -> io::Result<()> + Send>;
 
 fn serve(kernel: &'static Kernel, owner: Owner) {
     while let Ok(question) = kernel.next_question().map(Arc::new) {
-        let asked = question.clone();
-        let work = move || {
-            if let Err(error) = stand_in(kernel, &asked, owner) {
-                // It fails if the caller has its answer already, or has gone.
-                let _ = kernel.answer(
-                    &asked,
-                    Err(Errno::from_io_error(&error).unwrap_or(Errno::IO)),
-                );
-            }
+        let (asked, work) = (question.clone(), begin(&question, owner));
+        let finish = move || {
+            let outcome = work(kernel, &asked).map(|()| None);
+            let outcome =
+                outcome.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO));
+            // It fails if the caller has its answer already, or has gone.
+            let _ = kernel.answer(&asked, outcome);
         };
-        if spawn(work).is_err() {
+        if spawn(finish).is_err() {
             let _ = kernel.answer(&question, Err(Errno::AGAIN));
         }
     }
 }
 
-fn stand_in(kernel: &Kernel, question: &Question, owner: Owner) -> io::Result<()> {
-    let found = owner(question.pid).zip(question.call.as_ref());
-    let (id, call) = found.ok_or(Errno::CONNREFUSED)?;
-    let answer = |socket: &OwnedFd| kernel.answer(question, Ok(socket.as_fd()));
-    match call.is_stream {
-        true => relay_stream(&offers::connect(&id, call)?, question.pid, answer),
-        false => relay_datagrams(id, call, answer),
+/// Does what must follow the order of the questions, since a token is used again after its close.
+/// Returns the rest, which may wait for the host.
+fn begin(question: &Question, owner: Owner) -> Work {
+    let container = move |question: &Question| {
+        let crosses = matches!(question.kind, libc::SOCK_STREAM | libc::SOCK_DGRAM);
+        let id = owner(question.pid).filter(|_| crosses);
+        id.ok_or(Errno::CONNREFUSED)
+    };
+    match question.subject {
+        Subject::Connect => {
+            Box::new(move |kernel, it| clients::stand_in(kernel, it, container(it)?))
+        }
+        Subject::Bind => Box::new(move |_, it| servers::bind(it, &container(it)?)),
+        Subject::Listen => Box::new(|_, it| servers::listen(it)),
+        Subject::CloseSocket => {
+            let server = servers::take(question.token);
+            Box::new(|_, _| server.map_or(Ok(()), servers::Server::close))
+        }
+        Subject::OpenFifo | Subject::CloseFifo => {
+            let fifo = fifos::note(question);
+            Box::new(move |_, it| fifo.map_or(Ok(()), |fifo| fifo.follow(it, owner)))
+        }
     }
 }
 
-fn socket(kind: SocketType) -> io::Result<OwnedFd> {
+/// A descriptor that only names the node of a question.
+fn open_node(question: &Question) -> io::Result<OwnedFd> {
+    let root = File::open(format!("/proc/{}/root", question.pid))?;
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let path = question.call.path.as_slice();
+    Ok(openat2(
+        root,
+        path,
+        flags,
+        Mode::empty(),
+        ResolveFlags::IN_ROOT,
+    )?)
+}
+
+fn unix_socket(kind: SocketType) -> io::Result<OwnedFd> {
     Ok(net::socket_with(
         AddressFamily::UNIX,
         kind,
@@ -90,69 +127,15 @@ fn socket(kind: SocketType) -> io::Result<OwnedFd> {
     )?)
 }
 
-fn relay_stream(
-    host: &File,
-    pid: i32,
-    answer: impl Fn(&OwnedFd) -> io::Result<()>,
-) -> io::Result<()> {
-    let listener = socket(SocketType::STREAM)?;
-    net::bind(&listener, &SocketAddrUnix::new_unnamed())?;
-    net::listen(&listener, 1)?;
-    sockopt::set_socket_timeout(&listener, sockopt::Timeout::Recv, Some(ARRIVAL_LIMIT))?;
-    answer(&listener)?;
-    // The kernel has given the listener an abstract name, which other processes can see.
-    let client = loop {
-        let client = net::accept_with(&listener, SocketFlags::CLOEXEC)?;
-        if sockopt::socket_peercred(&client)?
-            .pid
-            .as_raw_nonzero()
-            .get()
-            == pid
-        {
-            break File::from(client);
-        }
-    };
-    drop(listener);
-    dial::join(host, &client, || true)
-}
-
-fn relay_datagrams(
-    id: String,
-    call: &SocketCall,
-    answer: impl Fn(&OwnedFd) -> io::Result<()>,
-) -> io::Result<()> {
-    let sender = (id, call.path.to_vec(), call.inode, call.uid, call.gid);
-    if let Some(relay) = sys::lock(&RELAYS).get(&sender) {
-        return answer(relay);
+/// Servers such as PostgreSQL ask who is calling. The host has checked that user's rights.
+fn connect_as(caller: Caller, address: &SocketAddrUnix) -> io::Result<OwnedFd> {
+    if let Caller::Unix { uid, gid } = caller {
+        let all = capabilities(None)?;
+        set_thread_res_gid(None, Gid::from_raw(gid), None)?;
+        set_thread_res_uid(None, Uid::from_raw(uid), None)?;
+        set_capabilities(None, all)?;
     }
-    let (host, relay) = (
-        offers::connect(&sender.0, call)?,
-        Arc::new(socket(SocketType::DGRAM)?),
-    );
-    sys::lock(&RELAYS).insert(sender.clone(), relay.clone());
-    // Another caller may have been given the relay, so it runs whatever became of this one.
-    let _ = answer(&relay);
-    let ended = forward(&relay, &host);
-    sys::lock(&RELAYS).remove(&sender);
-    ended
-}
-
-/// Until the host closes the connection, as it does when its socket has gone.
-fn forward(relay: &OwnedFd, mut host: &File) -> io::Result<()> {
-    loop {
-        let mut fds =
-            [relay.as_fd(), host.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        sys::poll(&mut fds, None)?;
-        if !fds[1].revents().is_empty() {
-            return Ok(());
-        }
-        let mut payload = Vec::with_capacity(MAX_DATAGRAM);
-        net::recv(
-            relay,
-            rustix::buffer::spare_capacity(&mut payload),
-            RecvFlags::empty(),
-        )?;
-        let payload = payload.into();
-        send(&mut host, &Datagram { payload }).map_err(io::Error::other)?;
-    }
+    let socket = unix_socket(SocketType::STREAM)?;
+    net::connect(&socket, address)?;
+    Ok(socket)
 }

@@ -40,13 +40,20 @@ fn take(id: &str) -> Option<File> {
 
 /// Returns a connection that leads to the host's socket.
 pub fn connect(id: &str, call: &SocketCall) -> Result<File, Errno> {
+    match ask(id, call)? {
+        (host, 0) => Ok(host),
+        (_, errno) => Err(Errno::from_raw_os_error(errno)),
+    }
+}
+
+/// Returns the connection, and the host's answer.
+pub fn ask(id: &str, call: &SocketCall) -> Result<(File, i32), Errno> {
     loop {
         let mut host = take(id).ok_or(Errno::CONNREFUSED)?;
         // An offer from before a restore is dead, and the new proxy makes another.
         if send(&mut host, call).is_ok() {
             return match receive(&mut host) {
-                Ok(SocketAnswer { errno: 0 }) => Ok(host),
-                Ok(SocketAnswer { errno }) => Err(Errno::from_raw_os_error(errno)),
+                Ok(SocketAnswer { errno }) => Ok((host, errno)),
                 Err(_) => Err(Errno::CONNREFUSED),
             };
         }

@@ -31,6 +31,8 @@ pub struct Launch<'a> {
     pub process: &'a Process,
     pub seccomp: Option<&'a Seccomp>,
     pub personality: Option<u32>,
+    /// Each takes the place of the descriptor of its number.
+    pub listeners: &'a [(u32, OwnedFd)],
 }
 
 /// Gives the process its terminal, if it is to have one, and returns the device's path.
@@ -51,7 +53,8 @@ pub fn spawn(
     launch: &Launch,
     enter: impl FnOnce(OpenTerminal) -> Result<()>,
 ) -> Result<(Child, Streams, Gate)> {
-    let (mut streams, ends) = stdio::prepare(launch.process).context("create the pipes")?;
+    let (mut streams, ends) =
+        stdio::prepare(launch.process, launch.listeners).context("create the pipes")?;
     let (control, mut child_control) = Control::pair()?;
     // SAFETY: the child uses system calls and the allocator, which glibc's fork leaves usable, and
     // never returns from this function.

@@ -65,7 +65,7 @@ enum Source {
 /// What each descriptor of the child is to be, by number.
 pub struct ChildEnds(Vec<Source>);
 
-pub fn prepare(process: &Process) -> Result<(Streams, ChildEnds)> {
+pub fn prepare(process: &Process, listeners: &[(u32, OwnedFd)]) -> Result<(Streams, ChildEnds)> {
     let wanted = &process.stdio.descriptors;
     let mut streams = Streams::default();
     let mut sources = Vec::new();
@@ -98,6 +98,10 @@ pub fn prepare(process: &Process) -> Result<(Streams, ChildEnds)> {
         fchown(&theirs, Some(Uid::from_raw(process.uid)), None)?;
         streams.add(number, ours, kind)?;
         sources.push(Source::Own(theirs));
+    }
+    for (number, listener) in listeners {
+        let source = sources.get_mut(*number as usize);
+        *source.context("a listener has no descriptor")? = Source::Own(listener.try_clone()?);
     }
     Ok((streams, ChildEnds(sources)))
 }

@@ -31,6 +31,8 @@ pub struct ContainerBuilder<'a> {
     pub(crate) options: Options,
     pub(crate) io: ProxyIo,
     pub(crate) members: Vec<ContainerBuilder<'a>>,
+    pub(crate) env: Vec<String>,
+    pub(crate) is_notifying: bool,
 }
 
 impl Runtime {
@@ -42,6 +44,8 @@ impl Runtime {
             options: Options::default(),
             io: ProxyIo::default(),
             members: Vec::new(),
+            env: Vec::new(),
+            is_notifying: false,
         }
     }
 }
@@ -51,6 +55,19 @@ impl ContainerBuilder<'_> {
     pub fn member(mut self, member: Self) -> Self {
         self.members.push(member);
         self
+    }
+
+    /// Each `NAME=value` is added to the command's environment.
+    pub fn env(self, env: Vec<String>) -> Self {
+        Self { env, ..self }
+    }
+
+    /// Gives it a `NOTIFY_SOCKET`, for a [`Notifier`](crate::Notifier) to listen on.
+    pub fn notifying(self, is_notifying: bool) -> Self {
+        Self {
+            is_notifying,
+            ..self
+        }
     }
 
     pub fn options(self, options: Options) -> Self {

@@ -13,6 +13,8 @@ mod commands;
 mod container;
 mod deprecated;
 mod foreground;
+mod kubernetes;
+mod notify;
 mod store;
 
 pub use builder::{ContainerBuilder, Options};
@@ -20,6 +22,7 @@ pub use commands::{Engine, read_resources};
 pub use container::{Container, Runtime};
 pub use deprecated::*;
 pub use foreground::Foreground;
+pub use notify::Notifier;
 pub use runxc_error::{Error, Result, Status};
 pub use runxc_monitor::{Kernel, Kernels, check_host};
 pub use runxc_network::Bridge;

@@ -202,16 +202,26 @@ impl StateDir {
         self.path.join("network.sock")
     }
 
+    /// Only a container that notifies has it.
+    pub fn notify_dir(&self) -> PathBuf {
+        self.path.join("notify")
+    }
+
     /// Removes only what runxc puts there: `--root` may have been given a directory of other things.
     pub fn remove(&self, _: &Lock) -> Result<()> {
         let files = [CONFIG, STAGED, RECORD].map(|name| self.path.join(name));
-        for path in [self.monitor_socket(), self.network_socket()]
-            .iter()
-            .chain(&files)
+        for path in [
+            self.monitor_socket(),
+            self.network_socket(),
+            self.notify_dir().join(crate::notify::SOCKET),
+        ]
+        .iter()
+        .chain(&files)
         {
             // Not every container has each. One that stays shows in the next step.
             let _ = fs::remove_file(path);
         }
+        let _ = fs::remove_dir(self.notify_dir());
         self.found(fs::remove_dir(&self.path), "remove")
     }
 

@@ -25,6 +25,8 @@ pub struct VmSpec {
     pub working_set: WorkingSet,
     /// Whether those tend to stay small, so that huge pages would be wasted on them.
     pub has_small_clones: bool,
+    /// That costs a thread.
+    pub takes_disks: bool,
     #[serde(with = "optional_fd")]
     pub kernel_log: Option<File>,
     /// Without it, only the first holder can reach the monitor.
@@ -89,6 +91,7 @@ impl VmSpec {
             source,
             working_set: WorkingSet::default(),
             has_small_clones: true,
+            takes_disks: false,
             kernel_log: None,
             listener: None,
         })
@@ -169,12 +172,10 @@ impl VmSpec {
             },
             debug_log: self.kernel_log,
         };
-        let machine = match image {
-            Some(image) => Machine::in_image(config, &image),
-            None => Machine::new(config),
-        };
+        let machine = Machine::create(config, image.as_ref(), resources.boot.generation());
         let start = |machine: Machine| {
             let machine = inotify.into_iter().fold(machine, Machine::with_inotify);
+            let machine = machine.with_disks(self.takes_disks);
             machine.with_mountinfo(own.mountinfo).start_paused()
         };
         match machine.and_then(start) {

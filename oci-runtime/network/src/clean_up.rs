@@ -5,6 +5,7 @@ use std::path::Path;
 use runxc_netlink::{Socket, link};
 use rustix::io::Errno;
 
+use crate::local6::LOOPBACK_INDEX;
 use crate::{Doing, Error, identity, inside, tap, tc};
 
 /// Removes the filters that a VM left in a namespace, unless a VM is using that now. Call it once
@@ -19,7 +20,10 @@ pub fn clean_up(namespace: &Path, departing: &identity::Addresses) -> Result<(),
         let links = link::list(&mut socket)?;
         if !links.iter().any(tap::is_tap) {
             identity::withdraw(&mut socket, &links, departing)?;
-            for link in links.iter().filter(|link| link.mac.is_some()) {
+            for link in links
+                .iter()
+                .filter(|link| link.mac.is_some() || link.index == LOOPBACK_INDEX)
+            {
                 tc::remove_all(&mut socket, link.index)?;
             }
         }

@@ -19,7 +19,7 @@ pub const IPV4_DESTINATION: i32 = 16;
 const IPV4_PAYLOAD: i32 = 20;
 const IPV6_NEXT_HEADER: i32 = 6;
 const IPV6_HOP_LIMIT: i32 = 7;
-const IPV6_SOURCE: i32 = 8;
+pub const IPV6_SOURCE: i32 = 8;
 const IPV6_PAYLOAD: i32 = 40;
 const ADVERTISED_TARGET: i32 = IPV6_PAYLOAD + 8;
 

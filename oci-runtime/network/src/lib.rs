@@ -11,6 +11,7 @@ mod filters;
 mod firewall;
 pub mod identity;
 mod local;
+mod local6;
 pub mod localhost;
 mod mirror;
 mod namespace;

@@ -9,6 +9,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use runxc_netlink::{Socket, link};
 use runxc_sys::checked;
 
+use crate::local6::LOOPBACK_INDEX;
 use crate::{Doing, Error, inside};
 
 const MAP_CREATE: u32 = 0;
@@ -18,7 +19,6 @@ const LINK_CREATE: u32 = 28;
 const SOCKET_MAP: u32 = 15;
 const LOOKUP_PROGRAM: u32 = 30;
 const LOOKUP_HOOK: u32 = 36;
-const LOOPBACK_INDEX: u32 = 1;
 
 /// Connections are caught until this is dropped.
 pub struct PortForwarder {

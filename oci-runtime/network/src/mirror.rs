@@ -10,6 +10,7 @@ use runxc_protocol::Error::Failed;
 use runxc_protocol::{Network, Request, call};
 
 use crate::local::Access;
+use crate::local6::Loopback;
 use crate::port::Port;
 use crate::resolver::Resolver;
 use crate::snapshot::{self, Snapshot};
@@ -149,6 +150,14 @@ impl Mirror {
             network
                 .routes
                 .extend(access.iter().flat_map(|a| a.guest_routes(&link.name)));
+            let loopback =
+                Loopback::new(&interface).filter(|_| wants_access && network.interfaces.is_empty());
+            if let Some((route, neighbour)) =
+                port.lead_loopback_here(&mut self.socket, loopback, &link.name)
+            {
+                network.routes.push(route);
+                network.neighbours.push(neighbour);
+            }
             port.update(
                 &mut self.socket,
                 &interface,

@@ -4,9 +4,10 @@ use std::io;
 
 use runxc_netlink::Socket;
 use runxc_netlink::link::{self, Link};
-use runxc_protocol::Interface;
+use runxc_protocol::{Interface, Neighbour, Route};
 
 use crate::local::Access;
+use crate::local6::{LOOPBACK_INDEX, Loopback};
 use crate::tc::{self, Action, Filters};
 use crate::{Doing, Error, Options, Vm, filters, tap};
 
@@ -20,6 +21,8 @@ pub struct Port {
     inbound: Filters,
     outbound: Filters,
     access: Option<Access>,
+    /// With the filters of `lo`.
+    loopback: Option<(Loopback, Filters)>,
 }
 
 fn filter_failure(name: &str) -> String {
@@ -54,7 +57,35 @@ impl Port {
             inbound,
             outbound,
             access: None,
+            loopback: None,
         })
+    }
+
+    /// Call it before [`update`](Self::update). Returns the guest's way back.
+    pub fn lead_loopback_here(
+        &mut self,
+        socket: &mut Socket,
+        wanted: Option<Loopback>,
+        name: &str,
+    ) -> Option<(Route, Neighbour)> {
+        if self.loopback.as_ref().map(|(now, _)| now) != wanted.as_ref() {
+            if self.loopback.take().is_some() {
+                // At the latest they go with the namespace.
+                let _ = tc::remove_all(socket, LOOPBACK_INDEX);
+            }
+            // On a host without act_pedit the filters stay empty, and are not tried again.
+            self.loopback = wanted.and_then(|loopback| {
+                let mut filters = Filters::new(socket, LOOPBACK_INDEX).ok()?;
+                let _ = filters.set(socket, vec![loopback.rule_of_loopback(self.tap.index)]);
+                Some((loopback, filters))
+            });
+        }
+        Some(self.working_loopback()?.for_guest(name, self.tap.mac?))
+    }
+
+    fn working_loopback(&self) -> Option<&Loopback> {
+        let (loopback, filters) = self.loopback.as_ref()?;
+        (!filters.is_empty()).then_some(loopback)
     }
 
     pub fn update(
@@ -67,6 +98,7 @@ impl Port {
     ) -> Result<(), Error> {
         let name = &interface.name;
         let mut rules = access.as_ref().map(Access::rules).unwrap_or_default();
+        rules.extend(self.working_loopback().map(Loopback::rule_of_tap));
         rules.extend(match options.allow_spoofing {
             true => filters::outbound(self.index),
             false => filters::guarded_outbound(Action::Redirect(self.index), interface),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 
 use libc::{TCA_KIND, TCA_OPTIONS};
@@ -21,6 +21,7 @@ const TCA_ACT_KIND: u16 = 1;
 const TCA_ACT_OPTIONS: u16 = 2;
 const TC_ACT_OK: u32 = 0;
 const TC_ACT_SHOT: u32 = 2;
+const TC_ACT_PIPE: u32 = 3;
 const TC_ACT_STOLEN: u32 = 4;
 
 /// The priorities that are ours: two banks, so that new rules are in place before the old ones go.
@@ -34,8 +35,9 @@ pub enum Class {
     Ipv6,
     Arp,
     Any,
-    /// IPv4 that the interface sends. The others are of what it receives.
+    /// These two are of what the interface sends, and the others of what it receives.
     SentIpv4,
+    SentIpv6,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,6 +52,47 @@ pub enum Action {
     /// `Keep`, with the first source address replaced by the second.
     MapSource(Ipv4Addr, Ipv4Addr),
     MapDestination(Ipv4Addr, Ipv4Addr),
+    /// `Redirect`, with other addresses.
+    SendAs(Rewrite, u32),
+    /// The same, but as if that interface had received it.
+    ReceiveAs(Rewrite, u32),
+}
+
+/// The new addresses of an IPv6 frame. No checksum is changed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rewrite {
+    /// The destination's.
+    pub mac: [u8; 6],
+    pub from: Ipv6Addr,
+    pub to: Ipv6Addr,
+}
+
+/// An action's name, and the attribute and value of its parameters.
+type Step = (&'static str, u16, Vec<u8>);
+
+impl Rewrite {
+    /// A `struct tc_pedit_sel`. Its keys are aligned words, counted from the network header.
+    fn encode(self) -> Step {
+        let [a, b, c, d, e, f] = self.mac;
+        let mut keys = vec![
+            (-16, [0xff, 0xff, 0, 0], [0, 0, a, b]),
+            (-12, [0; 4], [c, d, e, f]),
+        ];
+        let addresses = [self.from.octets(), self.to.octets()].concat();
+        keys.extend(
+            (8i32..)
+                .step_by(4)
+                .zip(addresses.as_chunks().0)
+                .map(|(at, word)| (at, [0; 4], *word)),
+        );
+        let mut bytes = [0, 0, TC_ACT_PIPE, 0, 0, keys.len() as u32]
+            .map(u32::to_ne_bytes)
+            .concat();
+        for (at, kept, value) in keys {
+            bytes.extend([kept, value, at.to_ne_bytes(), [0; 4], [0; 4], [0; 4]].as_flattened());
+        }
+        ("pedit", 2, bytes)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -102,16 +145,28 @@ impl Rule {
 }
 
 impl Action {
-    /// The action's name, and the attribute and value of its parameters.
-    fn encode(self) -> (&'static str, u16, Vec<u8>) {
+    fn steps(self) -> Vec<Step> {
+        match self {
+            Self::SendAs(rewrite, _) | Self::ReceiveAs(rewrite, _) => {
+                vec![rewrite.encode(), self.last_step()]
+            }
+            _ => vec![self.last_step()],
+        }
+    }
+
+    fn last_step(self) -> Step {
         const EGRESS_REDIRECT: u32 = 1;
         const EGRESS_MIRROR: u32 = 2;
+        const INGRESS_REDIRECT: u32 = 3;
         let word = |address: Ipv4Addr| u32::from_ne_bytes(address.octets());
         let nat = |old, new, of_source| vec![word(old), word(new), u32::MAX, of_source];
         let (name, attribute, verdict, own) = match self {
             Self::Keep => ("gact", 2, TC_ACT_OK, vec![]),
             Self::Drop => ("gact", 2, TC_ACT_SHOT, vec![]),
-            Self::Redirect(to) => ("mirred", 2, TC_ACT_STOLEN, vec![EGRESS_REDIRECT, to]),
+            Self::ReceiveAs(_, to) => ("mirred", 2, TC_ACT_STOLEN, vec![INGRESS_REDIRECT, to]),
+            Self::Redirect(to) | Self::SendAs(_, to) => {
+                ("mirred", 2, TC_ACT_STOLEN, vec![EGRESS_REDIRECT, to])
+            }
             Self::Copy(to) => ("mirred", 2, TC_ACT_OK, vec![EGRESS_MIRROR, to]),
             Self::MapSource(old, new) => ("nat", 1, TC_ACT_OK, nat(old, new, 1)),
             Self::MapDestination(old, new) => ("nat", 1, TC_ACT_OK, nat(old, new, 0)),
@@ -141,6 +196,10 @@ impl Filters {
         Ok(Self { index, rules, bank })
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.rules.is_empty()
+    }
+
     pub fn set(&mut self, socket: &mut Socket, rules: Vec<Rule>) -> io::Result<()> {
         if rules == self.rules {
             return Ok(());
@@ -164,14 +223,16 @@ impl Filters {
             Class::Arp => (INGRESS, libc::ETH_P_ARP),
             Class::Any => (INGRESS, libc::ETH_P_ALL),
             Class::SentIpv4 => (EGRESS, libc::ETH_P_IP),
+            Class::SentIpv6 => (EGRESS, libc::ETH_P_IPV6),
         };
         let info = u32::from(bank + rule.class as u16) << 16 | u32::from((protocol as u16).to_be());
-        let (name, attribute, parameters) = rule.action.encode();
-        let action = |action: Request| {
+        let add_step = |actions: Request, (order, (name, attribute, parameters)): (u16, Step)| {
             let options = |options: Request| options.bytes(attribute, &parameters);
-            action
-                .text(TCA_ACT_KIND, name)
-                .nest(TCA_ACT_OPTIONS, options)
+            actions.nest(order, |action| {
+                action
+                    .text(TCA_ACT_KIND, name)
+                    .nest(TCA_ACT_OPTIONS, options)
+            })
         };
         message(
             libc::RTM_NEWTFILTER,
@@ -181,7 +242,9 @@ impl Filters {
         .text(TCA_KIND, "u32")
         .nest(TCA_OPTIONS, |options| {
             let options = options.bytes(TCA_U32_SEL, &rule.selector());
-            options.nest(TCA_U32_ACT, |actions| actions.nest(1, action))
+            options.nest(TCA_U32_ACT, |actions| {
+                (1..).zip(rule.action.steps()).fold(actions, add_step)
+            })
         })
     }
 }

@@ -7,6 +7,7 @@
 mod boot_template;
 mod cgroup;
 mod clone_guard;
+mod disks;
 mod helper;
 pub mod hooks;
 mod launcher;
@@ -21,9 +22,10 @@ mod sandbox;
 mod save;
 mod setup;
 mod template;
+mod volumes;
 
 pub use boot_template::{BootTemplate, BootTemplates, TemplateInfo, TemplateVm};
-pub use cgroup::{Budget, Cgroup, CgroupManager, HostLimits};
+pub use cgroup::{Budget, Cgroup, CgroupManager, HostLimits, pod_limits};
 pub use helper::{CLONE_NAME, Placement, fork_helper};
 pub use launcher::{Launcher, spawn_exec_proxy};
 pub use manifest::Manifest;
@@ -36,3 +38,4 @@ pub use sandbox::{Member, Sandbox, SandboxRecord, kill_and_wait};
 pub use save::Suspended;
 pub use setup::SetupChannel;
 pub use template::{SavedLayer, Template, TemplateOptions};
+pub use volumes::{CommonVolume, Mapped};

@@ -172,13 +172,18 @@ pub fn unshare(kinds: UnshareFlags) -> Result<()> {
     unsafe { unshare_unsafe(kinds) }.context("cannot make namespaces")
 }
 
+/// As /proc/PID/uid_map takes it.
+pub fn map_text(ranges: &[LinuxIdMapping]) -> String {
+    let line =
+        |it: &LinuxIdMapping| format!("{} {} {}\n", it.container_id(), it.host_id(), it.size());
+    ranges.iter().map(line).collect()
+}
+
 /// Maps the IDs of the launcher's new user namespace.
 pub fn map_ids(pid: i32, uids: &[LinuxIdMapping], gids: &[LinuxIdMapping]) -> Result<()> {
     let privileged = rustix::process::geteuid().is_root();
     for (kind, ranges) in [("uid", uids), ("gid", gids)] {
-        let line =
-            |r: &LinuxIdMapping| format!("{} {} {}\n", r.container_id(), r.host_id(), r.size());
-        let text: String = ranges.iter().map(line).collect();
+        let text = map_text(ranges);
         let what = format!("cannot apply linux.{kind}Mappings");
         if privileged || matches!(ranges, [only] if only.size() == 1) {
             if !privileged && kind == "gid" {

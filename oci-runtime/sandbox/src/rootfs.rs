@@ -19,7 +19,9 @@ use rustix::fs::{AtFlags, Mode, StatxFlags, fstat, statx};
 use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, mount_change};
 
-const INERT: u64 = libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOSUID;
+use crate::volumes::Mapped;
+
+pub const INERT: u64 = libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOSUID;
 
 /// Detached copies of the root and of each volume.
 pub struct Sources {
@@ -41,14 +43,18 @@ pub struct Tree {
 
 impl Sources {
     /// The calling process must have a mount namespace to itself.
-    pub fn open(plan: &Rootfs) -> Result<Self> {
+    pub fn open(plan: &Rootfs, mapped: &mut Mapped) -> Result<Self> {
         let one_way = MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC;
         mount_change("/", one_way).context("cannot isolate the container's mounts")?;
         let what = format!("cannot mount {}", plan.path.display());
         Ok(Self {
             rootfs: File::open(&plan.path).context(&what)?,
             root: mount::clone(&plan.path, Depth::Recursive).context(what)?,
-            volumes: plan.mounts.iter().map(open_volume).collect::<Result<_>>()?,
+            volumes: plan
+                .mounts
+                .iter()
+                .map(|step| mapped.take_or_open(step))
+                .collect::<Result<_>>()?,
         })
     }
 
@@ -93,39 +99,6 @@ impl Sources {
         rustix::process::umask(umask);
         Ok(tree)
     }
-}
-
-/// A detached copy of a volume that a VM's containers have in common, without the mounts in it.
-pub fn open_common(source: &Path) -> Result<OwnedFd> {
-    let open = || {
-        let volume = mount::clone(source, Depth::Top)?;
-        mount::make_private(&volume)?;
-        mount::restrict(&volume, INERT, Depth::Top).map(|()| volume)
-    };
-    open().context(format_args!("cannot mount {}", source.display()))
-}
-
-fn open_volume(step: &HostMount) -> Result<Option<OwnedFd>> {
-    let HostMount::Volume {
-        source,
-        depth,
-        read_only,
-        follows_host,
-    } = step
-    else {
-        return Ok(None);
-    };
-    let open = || {
-        let volume = mount::clone(source, *depth)?;
-        if let Some(depth) = read_only {
-            mount::make_read_only(&volume, *depth)?;
-        }
-        if !follows_host {
-            mount::make_private(&volume)?;
-        }
-        io::Result::Ok(Some(volume))
-    };
-    open().context(format_args!("cannot mount {}", source.display()))
 }
 
 impl Tree {

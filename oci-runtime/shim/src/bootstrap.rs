@@ -13,6 +13,7 @@ use containerd_shim::{DeleteResponse, Flags, StartOpts};
 
 use crate::bundle::{self, Bundle};
 use crate::reaper::Exit;
+use crate::rootfs;
 
 pub const RUNTIME: &str = "io.containerd.runxc.v2";
 pub const EVENTS_VARIABLE: &str = "TTRPC_ADDRESS";
@@ -66,7 +67,7 @@ pub fn clean_up(flags: &Flags) -> Result<()> {
     }
     let dir = Path::new(".").join(&flags.bundle);
     runtime.delete(&flags.id, true)?;
-    bundle::unmount_root(&dir)?;
+    rootfs::unmount_root(&dir)?;
     if let Ok(address) = fs::read_to_string(dir.join(ADDRESS_FILE))
         && !is_served(&address)
     {

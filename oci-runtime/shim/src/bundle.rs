@@ -1,13 +1,10 @@
-//! What the shim itself needs of a bundle, and its root's mounts.
+//! What the shim itself needs of a bundle.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use containerd_shim::protos::api;
 use runxc_lifecycle::{CgroupManager, Runtime};
-use rustix::io::Errno;
-use rustix::mount::{UnmountFlags, unmount};
 use serde::Deserialize;
 
 const STATE: &str = "/run/containerd/runxc";
@@ -57,49 +54,6 @@ impl Bundle {
         match path.split(':').count() == 3 && !path.starts_with('/') {
             true => CgroupManager::Systemd,
             false => CgroupManager::Cgroupfs,
-        }
-    }
-}
-
-pub struct Mount {
-    kind: String,
-    source: String,
-    target: String,
-    options: Vec<String>,
-}
-
-impl From<&api::Mount> for Mount {
-    fn from(mount: &api::Mount) -> Self {
-        Self {
-            kind: mount.type_.clone(),
-            source: mount.source.clone(),
-            target: mount.target.clone(),
-            options: mount.options.clone(),
-        }
-    }
-}
-
-pub fn mount_root(bundle: &Path, mounts: &[Mount]) -> Result<()> {
-    for mount in mounts {
-        // The path would lead through links that the image controls.
-        anyhow::ensure!(
-            mount.target.trim_matches('/').is_empty(),
-            "a snapshotter's mount below the root is not supported"
-        );
-        let (kind, source) = (Some(&*mount.kind), Some(&*mount.source));
-        containerd_shim::mount::mount_rootfs(kind, source, &mount.options, bundle.join("rootfs"))
-            .context("cannot mount the container's root")?;
-    }
-    Ok(())
-}
-
-pub fn unmount_root(bundle: &Path) -> Result<()> {
-    let flags = UnmountFlags::DETACH | UnmountFlags::NOFOLLOW;
-    loop {
-        match unmount(bundle.join("rootfs"), flags) {
-            Ok(()) => {}
-            Err(Errno::INVAL | Errno::NOENT) => return Ok(()),
-            Err(error) => return Err(error).context("cannot unmount the container's root"),
         }
     }
 }

@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 use runxc_lifecycle::{Container, Launch, LogFormat, Options, ProxyIo, Runtime};
 use serde::Deserialize;
 
-use crate::bundle::{self, Bundle, Mount};
+use crate::bundle::Bundle;
+use crate::rootfs::{self, Mount};
 
 pub enum Job {
     Create {
@@ -40,9 +41,9 @@ impl Job {
             .stdio(stdio)
             .log(notices.try_clone()?.into(), LogFormat::Json);
         match self {
-            Self::Create { root, snapshot } => bundle::mount_root(&subject.bundle, &root)
+            Self::Create { root, snapshot } => rootfs::mount_root(&subject.bundle, &root)
                 .and_then(|()| create(subject, snapshot.as_deref(), io, notices))
-                .inspect_err(|_| drop(bundle::unmount_root(&subject.bundle))),
+                .inspect_err(|_| drop(rootfs::unmount_root(&subject.bundle))),
             Self::Exec(process) => {
                 let process = serde_json::from_slice(&process).context("invalid process")?;
                 Ok(subject.open()?.exec_with(process, &Launch::default(), io)?)

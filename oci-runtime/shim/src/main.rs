@@ -9,6 +9,7 @@ mod metrics;
 mod port_forward;
 mod process;
 mod reaper;
+mod rootfs;
 mod server;
 mod service;
 mod streams;

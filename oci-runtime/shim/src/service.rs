@@ -16,10 +16,11 @@ use containerd_shim::util::convert_to_any;
 use runxc_lifecycle::read_resources;
 use tokio::sync::{Notify, RwLock};
 
-use crate::bundle::{Bundle, Mount};
+use crate::bundle::Bundle;
 use crate::failure::{Result, failed, not_found, too_early_or_late, with_code};
 use crate::job::Job;
 use crate::process::{Launch, Process};
+use crate::rootfs::Mount;
 use crate::streams::Streams;
 use crate::task::{Surroundings, Task};
 use crate::{metrics, port_forward};

@@ -23,6 +23,7 @@ use crate::failure::{self, Result, failed, not_found, too_early_or_late};
 use crate::job::{self, Subject};
 use crate::process::{Launch, Process};
 use crate::reaper::{Exit, Reaper};
+use crate::rootfs;
 
 const STATS_LIMIT: Duration = Duration::from_secs(5);
 
@@ -219,7 +220,7 @@ impl Task {
         if process.exec_id.is_empty() {
             self.perform(|subject| {
                 subject.runtime.delete(&subject.id, true)?;
-                bundle::unmount_root(&subject.bundle)
+                rootfs::unmount_root(&subject.bundle)
             })
             .await?;
             let unstarted = |exec: &&Arc<Process>| exec.state().pid == 0;

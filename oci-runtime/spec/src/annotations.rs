@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use runxc_error::{Error, Result};
 use runxc_protocol::Mount;
-use runxc_vmm::CpuModel;
+use runxc_vmm::{CpuGeneration, CpuModel};
 use serde::{Deserialize, Serialize};
 
 use crate::values::*;
@@ -26,6 +26,13 @@ pub struct Boot {
 impl Boot {
     pub fn cpu(&self) -> CpuModel {
         self.cpu.parse().unwrap_or_default()
+    }
+
+    pub fn generation(&self) -> Option<CpuGeneration> {
+        CpuGeneration::ALL
+            .iter()
+            .copied()
+            .find(|it| it.name() == self.cpu)
     }
 
     pub fn command_line(&self) -> String {
@@ -83,7 +90,7 @@ impl Annotations {
                         "512m",
                     ),
                 ),
-                CPU => (&mut parsed.cpu, one_of(value, &CpuModel::NAMES)),
+                CPU => (&mut parsed.cpu, crate::values::cpu_name(value)),
                 MAX_CPUS => (
                     &mut parsed.max_cpus,
                     such_as(value, value.parse::<u8>().is_ok(), "4"),

@@ -29,7 +29,14 @@ pub fn starts_pod(annotations: &Annotations, namespaces: &Namespaces) -> bool {
         .uts
         .as_ref()
         .is_some_and(|path| !path.starts_with("/proc"));
-    is_pinned && says(MANAGER, "cri-o") && says(CONTAINER_TYPE, "sandbox")
+    is_pinned && says(MANAGER, "cri-o") && is_infra(annotations)
+}
+
+/// Podman marks its pods' infra containers in the same way.
+pub fn is_infra(annotations: &Annotations) -> bool {
+    annotations
+        .get(CONTAINER_TYPE)
+        .is_some_and(|it| it == "sandbox")
 }
 
 pub fn pod_resources(annotations: &Annotations) -> Result<Option<PodResources>> {

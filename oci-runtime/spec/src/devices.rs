@@ -1,12 +1,15 @@
-//! `linux.devices`. The guest has devices of its own, and can reach none of the host's.
+//! `linux.devices`. The guest has devices of its own. Of the host's it can have only block devices.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use libc::{S_IFBLK, S_IFCHR, S_IFIFO, S_IFMT};
-use oci_spec::runtime::{LinuxDevice, LinuxDeviceType};
-use runxc_error::{Error, Result};
+use oci_spec::runtime::{LinuxDevice, LinuxDeviceCgroup, LinuxDeviceType};
+use runxc_error::{Context, Error, Result};
 use runxc_protocol::Device;
 
-pub const NO_DEVICES: &str = "a VM cannot use the host's devices, only its own kernel's \
-    (/dev/fuse, /dev/kmsg, /dev/loop*, /dev/net/tun)";
+pub const NO_DEVICES: &str = "a VM cannot use the host's devices, only its block devices and its \
+    own kernel's (/dev/fuse, /dev/kmsg, /dev/loop*, /dev/net/tun)";
 
 /// null, zero, full, random, urandom, tty and ptmx, which every container has.
 const UNIVERSAL: [(u32, u32); 7] = [(1, 3), (1, 5), (1, 7), (1, 8), (1, 9), (5, 0), (5, 2)];
@@ -23,10 +26,21 @@ const LOOP_MAJOR: u32 = 7;
 /// As many as a host makes in advance.
 const LOOP_NODES: u32 = 8;
 
+/// A block device of the host.
+#[derive(Clone, Debug)]
+pub struct Disk {
+    /// Its node in the container, with the host's numbers.
+    pub node: Device,
+    /// The host's node, if the engine has named it.
+    pub source: Option<PathBuf>,
+    pub is_read_only: bool,
+}
+
 /// The nodes of one container.
 #[derive(Default)]
 pub struct Devices {
     nodes: Vec<Device>,
+    pub disks: Vec<Disk>,
     /// An engine lists all of the host's devices for such a container, which did not ask for them.
     pub is_privileged: bool,
     left_out: usize,
@@ -40,7 +54,7 @@ impl Devices {
         }
     }
 
-    pub fn add_listed(&mut self, device: &LinuxDevice) -> Result<()> {
+    pub fn add_listed(&mut self, device: &LinuxDevice, rules: &[LinuxDeviceCgroup]) -> Result<()> {
         let path = device.path().to_string_lossy();
         let number = |value: i64| u32::try_from(value).unwrap_or(u32::MAX);
         let numbers = (number(device.major()), number(device.minor()));
@@ -56,13 +70,54 @@ impl Devices {
             gid: device.gid().unwrap_or(0),
             ..node(&path, mode, numbers)
         };
-        self.add(node, &format!("linux.devices {path}"))
+        let field = format!("linux.devices {path}");
+        if !self.is_disk(&node) {
+            return self.add(node, &field);
+        }
+        if !allows(rules, &node, 'r') {
+            return Err(Error::invalid(
+                field,
+                "linux.resources.devices does not allow reading it",
+            ));
+        }
+        let (source, is_read_only) = (None, !allows(rules, &node, 'w'));
+        self.disks.push(Disk {
+            node,
+            source,
+            is_read_only,
+        });
+        Ok(())
     }
 
     /// A rootless engine cannot make nodes, and binds the host's.
-    pub fn add_bound(&mut self, path: &str, mode: u32, device: u64, field: &str) -> Result<()> {
-        let numbers = (rustix::fs::major(device), rustix::fs::minor(device));
-        self.add(node(path, mode, numbers), field)
+    pub fn add_bound(
+        &mut self,
+        path: &str,
+        (source, is_read_only): (&Path, bool),
+        field: &str,
+    ) -> Result<()> {
+        let (mode, numbers) = examine(source).context(format_args!("cannot use {field}"))?;
+        let node = node(path, mode, numbers);
+        if !self.is_disk(&node) {
+            return self.add(node, field);
+        }
+        let source = Some(source.to_owned());
+        self.disks.push(Disk {
+            node,
+            source,
+            is_read_only,
+        });
+        Ok(())
+    }
+
+    /// A loop device under its own name is the guest's. Of a privileged container's devices, only
+    /// one under another name than the host's was asked for.
+    fn is_disk(&self, node: &Device) -> bool {
+        let is_as_on_host =
+            || examine(node.path.as_ref()).is_ok_and(|(_, it)| it == (node.major, node.minor));
+        node.mode & S_IFMT == S_IFBLK
+            && !(node.major == LOOP_MAJOR && node.path.starts_with("/dev/loop"))
+            && !(self.is_privileged && is_as_on_host())
     }
 
     fn add(&mut self, node: Device, field: &str) -> Result<()> {
@@ -95,6 +150,35 @@ impl Devices {
         }
         self.nodes
     }
+}
+
+/// A node's mode and numbers.
+fn examine(path: &Path) -> std::io::Result<(u32, (u32, u32))> {
+    let node = path.metadata()?;
+    Ok((
+        node.mode(),
+        (
+            rustix::fs::major(node.rdev()),
+            rustix::fs::minor(node.rdev()),
+        ),
+    ))
+}
+
+/// As in a device cgroup, the last rule that fits decides. Without one, runc denies.
+fn allows(rules: &[LinuxDeviceCgroup], disk: &Device, access: char) -> bool {
+    let is = |number: Option<i64>, own: u32| number.is_none_or(|it| it < 0 || it == i64::from(own));
+    let fits = |rule: &&LinuxDeviceCgroup| {
+        matches!(
+            rule.typ(),
+            None | Some(LinuxDeviceType::A | LinuxDeviceType::B)
+        ) && is(rule.major(), disk.major)
+            && is(rule.minor(), disk.minor)
+            && rule.access().as_ref().is_none_or(|it| it.contains(access))
+    };
+    rules
+        .iter()
+        .rfind(fits)
+        .is_some_and(LinuxDeviceCgroup::allow)
 }
 
 fn node(path: &str, mode: u32, (major, minor): (u32, u32)) -> Device {

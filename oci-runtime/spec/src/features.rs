@@ -40,7 +40,7 @@ pub fn features() -> Value {
             "apparmor": off,
             "selinux": off,
             "intelRdt": off,
-            "mountExtensions": {"idmap": off},
+            "mountExtensions": {"idmap": {"enabled": true}},
         },
         "annotations": {
             "io.runxc.version": env!("CARGO_PKG_VERSION"),

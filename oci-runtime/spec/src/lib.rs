@@ -28,13 +28,14 @@ mod vm_resources;
 
 pub use annotations::{Annotations, Boot};
 pub use config::Spec;
+pub use devices::Disk;
 pub use features::features;
 pub use json::items;
-pub use mounts::{HostMount, is_host_interface};
+pub use mounts::{HostMount, IdMap, is_host_interface};
 pub use namespaces::{Namespaces, UserNamespace};
 pub use plan::{Plan, Rootfs};
 pub use process::{ProcessSpec, User};
-pub use resources::{Limits, VmSize};
+pub use resources::{Limits, PodLimits, VmSize};
 pub use rights::Rights;
 pub use settings::Settings;
 pub use state::{OCI_VERSION, State};

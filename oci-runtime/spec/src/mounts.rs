@@ -1,10 +1,10 @@
 //! Splits `mounts` between the host, which holds the volumes, and the guest kernel.
 
 use std::fs;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-use oci_spec::runtime::Mount;
+use oci_spec::runtime::{Linux, LinuxIdMapping, Mount};
 use runxc_error::{Context, Error, Result};
 use runxc_protocol::{self as protocol, MountSource};
 use runxc_sys::mount::Depth;
@@ -15,11 +15,12 @@ use crate::items;
 
 /// The options that are not passed to a file system as data.
 #[rustfmt::skip]
-pub const MOUNT_OPTIONS: [&str; 35] = [
-    "async", "atime", "bind", "defaults", "dev", "diratime", "dirsync", "exec", "noatime", "nodev",
-    "nodiratime", "noexec", "norelatime", "nostrictatime", "nosuid", "nosymfollow", "private",
-    "rbind", "relatime", "rnodev", "rnoexec", "rnosuid", "ro", "rprivate", "rro", "rshared",
-    "rslave", "runbindable", "rw", "shared", "slave", "strictatime", "suid", "sync", "tmpcopyup",
+pub const MOUNT_OPTIONS: [&str; 37] = [
+    "async", "atime", "bind", "defaults", "dev", "diratime", "dirsync", "exec", "idmap", "noatime",
+    "nodev", "nodiratime", "noexec", "norelatime", "nostrictatime", "nosuid", "nosymfollow",
+    "private", "rbind", "relatime", "ridmap", "rnodev", "rnoexec", "rnosuid", "ro", "rprivate", "rro",
+    "rshared", "rslave", "runbindable", "rw", "shared", "slave", "strictatime", "suid", "sync",
+    "tmpcopyup",
 ];
 
 const GUEST_TYPES: [&str; 7] = [
@@ -35,11 +36,48 @@ pub enum HostMount {
         read_only: Option<Depth>,
         /// Whether what the host mounts there later appears too.
         follows_host: bool,
+        id_map: Option<IdMap>,
     },
     /// Hides what lies under a file system of the guest, and takes the mount points in it.
     Cover,
     /// A mount point whose content the guest copies, and so must see.
     Directory,
+}
+
+/// The IDs that a volume's files are to show.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct IdMap {
+    pub uids: Vec<LinuxIdMapping>,
+    pub gids: Vec<LinuxIdMapping>,
+    pub depth: Depth,
+}
+
+impl IdMap {
+    /// Without mappings of its own, a mount takes the container's.
+    fn of(entry: &Entry, mount: &Mount, linux: &Linux) -> Result<Option<Self>> {
+        let option = entry.last_of(&["idmap", "ridmap"]);
+        let (uids, gids) = match (items(mount.uid_mappings()), items(mount.gid_mappings())) {
+            ([], []) if option.is_none() => return Ok(None),
+            ([], []) => (items(linux.uid_mappings()), items(linux.gid_mappings())),
+            own => own,
+        };
+        if uids.is_empty() || gids.is_empty() {
+            return Err(Error::invalid(
+                &entry.field,
+                "mapping IDs takes both uidMappings and gidMappings",
+            ));
+        }
+        let depth = if option == Some("ridmap") {
+            Depth::Recursive
+        } else {
+            Depth::Top
+        };
+        Ok(Some(Self {
+            uids: uids.into(),
+            gids: gids.into(),
+            depth,
+        }))
+    }
 }
 
 #[derive(Default)]
@@ -75,14 +113,15 @@ const INTERFACES: [(&str, libc::c_long); 14] = [
 ];
 
 impl Mounts {
-    pub fn split(mounts: &[Mount], bundle: &Path, devices: Devices) -> Result<Self> {
+    pub fn split(mounts: &[Mount], linux: &Linux, bundle: &Path, devices: Devices) -> Result<Self> {
         let mut split = Self {
             devices,
             ..Self::default()
         };
         for (index, mount) in mounts.iter().enumerate() {
             let destination = Path::new("/").join(mount.destination());
-            let entry = Entry {
+            let mut entry = Entry {
+                id_map: None,
                 field: format!("mounts[{index}] ({})", destination.display()),
                 destination,
                 options: items(mount.options()),
@@ -90,14 +129,7 @@ impl Mounts {
             if entry.destination.parent().is_none() {
                 return Err(Error::invalid(entry.field, "the root is not a mount point"));
             }
-            if entry.last_of(&["idmap", "ridmap"]).is_some()
-                || !items(mount.uid_mappings()).is_empty()
-            {
-                return Err(Error::refused(
-                    entry.field,
-                    "runxc cannot map the IDs of one mount",
-                ));
-            }
+            entry.id_map = IdMap::of(&entry, mount, linux)?;
             let fs_type = mount.typ().as_deref().unwrap_or_default();
             let source = mount.source().clone().unwrap_or_default();
             if fs_type == "bind" || entry.last_of(&["bind", "rbind"]).is_some() {
@@ -105,6 +137,8 @@ impl Mounts {
                     return Err(Error::invalid(entry.field, "it has no source"));
                 }
                 split.add_bind(&entry, bundle.join(source))?;
+            } else if entry.id_map.is_some() {
+                return Err(Error::invalid(entry.field, "only a bind mount can map IDs"));
             } else if GUEST_TYPES.contains(&fs_type) {
                 split.add_in_guest(&entry, kernel(fs_type, &source.to_string_lossy()));
             } else {
@@ -142,8 +176,8 @@ impl Mounts {
 
         if kind.is_char_device() || kind.is_block_device() {
             if destination.starts_with("/dev/") {
-                let (mode, device) = (metadata.mode(), metadata.rdev());
-                return (self.devices).add_bound(&destination, mode, device, &entry.field);
+                let source = (&*source, entry.last_of(&["ro", "rw"]) == Some("ro"));
+                return (self.devices).add_bound(&destination, source, &entry.field);
             }
             if source != Path::new("/dev/null") {
                 return Err(Error::refused(&entry.field, NO_DEVICES));
@@ -187,12 +221,6 @@ impl Mounts {
             self.add_in_guest(entry, shared);
             return Ok(());
         }
-        if kind.is_fifo() {
-            log::warn!(
-                "{}: a host FIFO cannot be reached from inside a VM",
-                entry.field
-            );
-        }
         let propagation = entry.last_of(&[
             "private", "rprivate", "slave", "rslave", "shared", "rshared",
         ]);
@@ -213,6 +241,7 @@ impl Mounts {
                 _ => None,
             },
             follows_host: propagation.is_some_and(|option| !option.ends_with("private")),
+            id_map: entry.id_map.clone(),
         });
         self.guest.push(entry.for_guest(MountSource::Volume));
         Ok(())
@@ -223,6 +252,7 @@ struct Entry<'a> {
     field: String,
     destination: PathBuf,
     options: &'a [String],
+    id_map: Option<IdMap>,
 }
 
 impl Entry<'_> {
@@ -235,7 +265,10 @@ impl Entry<'_> {
         protocol::Mount {
             destination: self.destination.to_string_lossy().into_owned(),
             source,
-            options: self.options.to_vec(),
+            options: (self.options.iter())
+                .filter(|it| !it.ends_with("idmap"))
+                .cloned()
+                .collect(),
         }
     }
 }

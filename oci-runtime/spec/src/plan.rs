@@ -8,11 +8,12 @@ use oci_spec::runtime::{
 };
 use runxc_error::{Context, Error, Result};
 use runxc_protocol as protocol;
+use runxc_sys::mount::Depth;
 use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 
 use crate::annotations::Annotations;
-use crate::devices::Devices;
+use crate::devices::{Devices, Disk};
 use crate::mounts::Mounts;
 use crate::{HostMount, Limits, Namespaces, ProcessSpec, Settings, Spec, items};
 
@@ -28,6 +29,7 @@ pub struct Rootfs {
 
 pub struct Plan {
     pub rootfs: Rootfs,
+    pub disks: Vec<Disk>,
     pub namespaces: Namespaces,
     pub cgroups_path: Option<PathBuf>,
     pub resources: LinuxResources,
@@ -53,6 +55,24 @@ impl Plan {
         })
     }
 
+    /// One that the spec lacks.
+    pub fn add_read_only_volume(&mut self, source: PathBuf, place: &str) {
+        let mount = protocol::Mount {
+            destination: place.into(),
+            source: protocol::MountSource::Volume,
+            options: vec!["bind".into(), "ro".into()],
+        };
+        // Before a private root, which the host has no part in.
+        self.guest.mounts.insert(self.rootfs.mounts.len(), mount);
+        self.rootfs.mounts.push(HostMount::Volume {
+            source,
+            depth: Depth::Top,
+            read_only: Some(Depth::Top),
+            follows_host: false,
+            id_map: None,
+        });
+    }
+
     pub fn volume_places(&self) -> Vec<String> {
         self.volumes().map(|(place, _)| place.into()).collect()
     }
@@ -68,6 +88,11 @@ impl Plan {
                 }
             )
         })
+    }
+
+    /// Whether its VM may get a block device: its own, or that of a later container of its pod.
+    pub fn takes_disks(&self) -> bool {
+        !self.disks.is_empty() || self.pod.is_some() || crate::cri_o::is_infra(&self.annotations)
     }
 
     /// Then its IPC and UTS namespaces exist on the host, but have no process yet.
@@ -115,14 +140,17 @@ impl Plan {
         }
         let first = process.for_guest()?;
         let devices = Devices::new(is_privileged(&first, &linux, items(&spec.mounts)));
-        let mut mounts = Mounts::split(items(&spec.mounts), bundle, devices)?;
+        let mut mounts = Mounts::split(items(&spec.mounts), &linux, bundle, devices)?;
         if options.wants_synchronous_volumes() {
             mounts.make_volumes_synchronous();
         }
         mounts.guest.extend(options.private_root()?);
         for device in items(linux.devices()) {
-            mounts.devices.add_listed(device)?;
+            mounts
+                .devices
+                .add_listed(device, items(resources.devices()))?;
         }
+        let disks = std::mem::take(&mut mounts.devices.disks);
         let mut sysctls: Vec<_> = linux.sysctl().clone().into_iter().flatten().collect();
         sysctls.sort();
         sysctls.extend(options.sysctls.iter().cloned());
@@ -151,6 +179,7 @@ impl Plan {
                 path: rootfs,
                 mounts: mounts.host,
             },
+            disks,
             namespaces,
             cgroups_path: linux
                 .cgroups_path()

@@ -36,6 +36,13 @@ pub struct VmSize {
     pub capacity: u64,
 }
 
+/// Which limits every container of a pod has.
+#[derive(Clone, Copy)]
+pub struct PodLimits {
+    pub has_memory: bool,
+    pub has_cpu: bool,
+}
+
 impl Limits {
     pub fn parse(resources: &LinuxResources) -> Result<Self> {
         let mut limits = Self::default();
@@ -93,6 +100,33 @@ impl Limits {
             cpu_period: period,
             ..Self::default()
         })
+    }
+
+    /// For the sums of a pod in which some container has no limit. Those get what a container
+    /// without limits would, or the CPUs that the pod has requested.
+    pub fn leave_room(
+        &mut self,
+        pod: PodLimits,
+        annotations: &BTreeMap<String, String>,
+        settings: &Settings,
+    ) {
+        let usual = VmSize::for_limits(&Self::default(), settings);
+        if !pod.has_memory {
+            self.memory = self
+                .memory_bytes()
+                .map(|sum| Limit::At(sum.saturating_add(usual.capacity)));
+        }
+        if !pod.has_cpu {
+            let shares = annotations.get("io.kubernetes.cri.sandbox-cpu-shares");
+            let requested = shares
+                .and_then(|text| text.parse().ok())
+                .unwrap_or(0u64)
+                .div_ceil(1024);
+            let most = requested
+                .max(self.cpus().unwrap_or(0))
+                .max(usual.vcpus.into());
+            (self.cpu_quota, self.cpuset) = (None, Some(most));
+        }
     }
 
     fn set_unified(&mut self, file: &str, value: &str) -> Result<()> {

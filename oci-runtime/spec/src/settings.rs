@@ -161,9 +161,7 @@ fn abom<'de, D: Deserializer<'de>>(source: D) -> Result<Option<String>, D::Error
 }
 
 fn cpu<'de, D: Deserializer<'de>>(source: D) -> Result<Option<String>, D::Error> {
-    checked(source, |word: String| {
-        one_of(&word, &runxc_vmm::CpuModel::NAMES)
-    })
+    checked(source, |word: String| crate::values::cpu_name(&word))
 }
 
 fn kernel<'de, D: Deserializer<'de>>(source: D) -> Result<Option<String>, D::Error> {

@@ -54,6 +54,14 @@ pub fn one_of(value: &str, words: &[&str]) -> Result<String, String> {
     }
 }
 
+pub fn cpu_name(value: &str) -> Result<String, String> {
+    let generations = runxc_vmm::CpuGeneration::ALL.iter().map(|it| it.name());
+    one_of(
+        value,
+        &Vec::from_iter(runxc_vmm::CpuModel::NAMES.into_iter().chain(generations)),
+    )
+}
+
 pub fn check_kernel_name(text: &str) -> Result<(), String> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
     if (1..=64).contains(&text.len()) && !text.starts_with('.') && text.chars().all(allowed) {

@@ -26,12 +26,9 @@ impl VmResources {
         // A pod's containers come later, as any user.
         if plan.pod.is_none() {
             vm.rights = Rights::of(&plan.guest.process);
-        } else if vm.ceiling.is_some() {
-            let reason = "a pod's VM keeps the size that it starts with";
-            return Err(Error::refused(
-                "io.runxc.max-memory or io.runxc.max-cpus",
-                reason,
-            ));
+        } else if let Some(ceiling) = vm.ceiling.take() {
+            // Its containers have their limits in the guest, and the kubelet limits the whole.
+            vm.size = ceiling;
         }
         Ok(vm)
     }

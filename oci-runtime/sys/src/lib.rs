@@ -3,6 +3,7 @@
 pub mod beneath;
 mod file_id;
 pub mod fork;
+mod id_map;
 pub mod mount;
 pub mod privileges;
 pub mod process;
@@ -17,6 +18,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use file_id::FileId;
+pub use id_map::IdMap;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 /// How long a server waits after an error such as a lack of descriptors, which lasts a while.

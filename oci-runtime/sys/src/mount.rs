@@ -65,7 +65,7 @@ pub fn attach(mount: impl AsFd, target: impl AsFd) -> io::Result<()> {
 
 /// Sets `MOUNT_ATTR_*` flags.
 pub fn restrict(mount: impl AsFd, flags: u64, depth: Depth) -> io::Result<()> {
-    set_attributes(mount, [flags, 0, 0], depth)
+    set_attributes(mount, [flags, 0, 0, 0], depth)
 }
 
 pub fn make_read_only(mount: impl AsFd, depth: Depth) -> io::Result<()> {
@@ -73,21 +73,25 @@ pub fn make_read_only(mount: impl AsFd, depth: Depth) -> io::Result<()> {
 }
 
 pub fn make_writable(mount: impl AsFd) -> io::Result<()> {
-    set_attributes(mount, [0, libc::MOUNT_ATTR_RDONLY, 0], Depth::Top)
+    set_attributes(mount, [0, libc::MOUNT_ATTR_RDONLY, 0, 0], Depth::Top)
 }
 
 /// Stops later mounts of the host from appearing in a tree.
 pub fn make_private(mount: impl AsFd) -> io::Result<()> {
-    set_attributes(mount, [0, 0, libc::MS_PRIVATE], Depth::Recursive)
+    set_attributes(mount, [0, 0, libc::MS_PRIVATE, 0], Depth::Recursive)
 }
 
-fn set_attributes(mount: impl AsFd, attributes: [u64; 3], depth: Depth) -> io::Result<()> {
-    let [attr_set, attr_clr, propagation] = attributes;
+pub(crate) fn set_attributes(
+    mount: impl AsFd,
+    attributes: [u64; 4],
+    depth: Depth,
+) -> io::Result<()> {
+    let [attr_set, attr_clr, propagation, userns_fd] = attributes;
     let attributes = libc::mount_attr {
         attr_set,
         attr_clr,
         propagation,
-        userns_fd: 0,
+        userns_fd,
     };
     let flags = match depth {
         Depth::Top => libc::AT_EMPTY_PATH,

@@ -34,6 +34,12 @@ property() { inside systemctl show --value --property "$1" "$unit"; }
 runtime() { inside runxc --root state --systemd-cgroup "$@"; }
 
 for round in first again; do
+	# Either socket must do without the other.
+	if [ $round = first ]; then
+		inside mv /run/dbus /run/hidden
+	else
+		inside sh -c 'mv /run/hidden /run/dbus; rm /run/systemd/private'
+	fi
 	runtime run --detach "$id"
 	[ "$(property ActiveState)" = active ]
 	[ "$(wc -l <"$cgroup/machine.slice/$unit/cgroup.procs")" = 2 ]

@@ -8,4 +8,5 @@ mod descriptors;
 mod hooks;
 mod lifecycle;
 mod pods;
+mod service;
 mod spec;

@@ -184,11 +184,12 @@ fn a_rootless_engine_can_connect_from_inside_the_namespace(runtime: Runtime) {
     };
     inside(
         "ip link set lo up; ip tuntap add tap0 mode tap
-        ip address add 10.0.2.100/24 dev tap0; ip link set tap0 up",
+        ip address add 10.0.2.100/24 dev tap0; ip link set tap0 up
+        ip address add 2001:db8::100/64 dev tap0 nodad",
     );
     container.command(&["start"]).run().ok();
     wait_until("the server", || running.stdout().contains("ready"));
-    for address in ["10.0.2.100", "127.0.0.1"] {
+    for address in ["10.0.2.100", "127.0.0.1", "[::1]"] {
         let fetch = format!("busybox wget -q -O - http://{address}/page | wc -l");
         assert_eq!(inside(&fetch), "50000", "{address}");
     }

@@ -3,4 +3,4 @@
 mod podman_commands;
 mod podman_pods;
 mod refusals;
-mod web_server;
+mod scripts;

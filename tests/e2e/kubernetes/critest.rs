@@ -18,16 +18,27 @@ on_both!(
 );
 
 fn only_the_known_tests_fail(runtime: Runtime) {
-    let program = prepared("kubernetes").join("critest");
+    let is_new = Containerd::is_version_2();
+    let program = prepared("kubernetes").join(if is_new {
+        "critest-v1.34.0"
+    } else {
+        "critest-v1.26.1"
+    });
     if !program.exists() {
         missing!("critest is built with Go, which is not installed");
     }
     let name = runtime.name();
     let node = Containerd::start_with(|settings| {
-        let default = format!(
-            "[plugins.\"io.containerd.grpc.v1.cri\".containerd]\ndefault_runtime_name = {name:?}"
+        let [cri, images] = Containerd::cri_tables();
+        let (mirror, table) = (
+            registry::MIRROR,
+            if is_new {
+                format!("[{images}]\n")
+            } else {
+                String::new()
+            },
         );
-        format!("{settings}{}\n{default}", registry::MIRROR)
+        format!("{settings}{table}{mirror}\n[{cri}.containerd]\ndefault_runtime_name = {name:?}")
     });
     registry::serve(&node);
     let report = prepared("kubernetes").join(format!("critest-{name}.json"));

@@ -86,5 +86,6 @@ fn kubernetes_runs_a_deployment() {
         &["get", "pods", "--output=json"],
         "\"items\": []",
     );
+    super::operations::check(&mut cluster);
     runxc_tests::cri::assert_gone(&cluster.node, &[]);
 }

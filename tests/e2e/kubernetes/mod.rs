@@ -4,6 +4,7 @@ mod cluster;
 mod critest;
 mod ctr;
 mod deployment;
+mod operations;
 mod pods;
 mod port_forward;
 mod registry;

@@ -87,6 +87,14 @@ fn the_containers_of_a_pod_share_one_vm() {
         "67108864"
     );
 
+    // As the kubelet's static CPU policy gives each container a set.
+    for id in [&web, &side] {
+        let first_cpu = cri::Message::default().with(6, "0");
+        call(node, "UpdateContainerResources", of(id).with(2, first_cpu));
+    }
+    let mut cpus = sh("cat /sys/fs/cgroup/k8s.io/$1/cpuset.cpus");
+    assert_eq!(cpus.arg(&pod.id).run().ok(), "0");
+
     call(node, "StopContainer", of(&side).with_number(2, 200));
     assert_eq!(exit(node, &side).0, 3);
     let again = pod.start(node, "again", "sleep 1d", &volumes);

@@ -12,18 +12,21 @@ if [ -x "$prefix/bin/kubelet" ]; then
 	ln -sfn "$prefix/bin" bin
 fi
 
-# The last release for Debian 12's containerd.
-module=github.com/kubernetes-sigs/cri-tools@v1.26.1
-critest=$RUNXC_CACHE/critest-${module##*@}
-if [ ! -x "$critest" ] && command -v go >/dev/null; then
-	export CGO_ENABLED=0 GOFLAGS='-mod=mod -buildvcs=false'
-	download=$(go mod download -json "$module")
-	rm -rf source
-	cp --recursive --no-preserve=mode "$(sed -n 's/.*"Dir": "\(.*\)",/\1/p' <<<"$download")" source
-	rm -rf source/vendor
-	(cd source && go test -c -vet=off -ldflags '-s -w' -o "$critest" ./cmd/critest)
-	rm -rf source
-fi
-if [ -x "$critest" ]; then
-	ln -sfn "$critest" critest
-fi
+# The last release for Debian 12's containerd, and the one for containerd 2.
+for version in v1.26.1 v1.34.0; do
+	critest=$RUNXC_CACHE/critest-$version
+	if [ ! -x "$critest" ] && command -v go >/dev/null; then
+		export CGO_ENABLED=0 GOFLAGS='-mod=mod -buildvcs=false'
+		module=sigs.k8s.io/cri-tools
+		[ $version != v1.26.1 ] || module=github.com/kubernetes-sigs/cri-tools
+		download=$(go mod download -json "$module@$version")
+		rm -rf source
+		cp --recursive --no-preserve=mode "$(sed -n 's/.*"Dir": "\(.*\)",/\1/p' <<<"$download")" source
+		rm -rf source/vendor
+		(cd source && go test -c -vet=off -ldflags '-s -w' -o "$critest" ./cmd/critest)
+		rm -rf source
+	fi
+	if [ -x "$critest" ]; then
+		ln -sfn "$critest" .
+	fi
+done

@@ -28,6 +28,21 @@ fn a_guest_that_outruns_the_link_is_slowed_and_arrives_intact() {
 }
 
 #[test]
+fn a_generation_has_aes_and_nothing_later() {
+    let is_amd = std::fs::read_to_string("/proc/cpuinfo")
+        .unwrap()
+        .contains("AuthenticAMD");
+    let container = Container::busybox().sh("grep -m 1 flags /proc/cpuinfo");
+    let container = container.annotation("io.runxc.cpu", if is_amd { "zen" } else { "haswell" });
+    let flags = container.run().ok();
+    let has = |name| flags.split_whitespace().any(|flag| flag == name);
+    assert_eq!(
+        ["aes", "fsgsbase", "avx2", "clwb", "pku"].map(has),
+        [true, true, true, false, false]
+    );
+}
+
+#[test]
 fn pages_are_merged_only_for_the_hosts_tenant() {
     let container = Container::busybox().sh("echo up; exec sleep 1d");
     let settings = container.bundle().join("settings.toml");

@@ -1,6 +1,7 @@
 //! What a container may do with a kernel of its own, under podman.
 
 mod devices;
+mod disks;
 mod nested;
 mod network;
 

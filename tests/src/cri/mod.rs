@@ -149,8 +149,9 @@ pub fn assert_gone(node: &Containerd, ids: &[&str]) {
     for id in ids {
         let mut find = sh(r#"grep -ls "$1" /proc/[0-9]*/cgroup || true
             find /sys/fs/cgroup /run/containerd/runxc -name "*$1*" 2>/dev/null || true
-            grep "$1/rootfs" /proc/self/mountinfo || true"#);
-        find.arg(id);
+            grep "$1[^/]*/rootfs" /proc/self/mountinfo || true"#);
+        // The name of a workload's cgroup has only this much of it.
+        find.arg(&id[..id.len().min(32)]);
         wait_until("its clean-up", || find.run().ok().is_empty());
     }
 }

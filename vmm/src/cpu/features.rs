@@ -2,6 +2,7 @@
 
 use kvm_bindings::kvm_cpuid_entry2 as Entry;
 
+use crate::cpu_model::CpuGeneration::{self, Haswell, Westmere, Zen, Zen3};
 use crate::cpu_model::CpuModel::{self, V2, V3};
 
 /// A leaf, a subleaf, and a register from 0 for EAX to 3 for EDX.
@@ -63,6 +64,34 @@ const LEVELS: [(CpuModel, Word, u32, &str); 19] = [
     (V3, STATES, 2, "AVX state"),
 ];
 
+/// What each generation has beyond its level.
+const EXTRAS: [(&[CpuGeneration], Word, u32, &str); 11] = [
+    (CpuGeneration::ALL, BASIC, 1, "pclmulqdq"),
+    (CpuGeneration::ALL, BASIC, 25, "aes"),
+    (CpuGeneration::ALL, (0x8000_0001, 0, 3), 27, "rdtscp"),
+    (&[Westmere, Haswell, Zen3], BASIC, 17, "pcid"),
+    (&[Haswell, Zen, Zen3], BASIC, 30, "rdrand"),
+    (&[Haswell, Zen, Zen3], STRUCTURED, 0, "fsgsbase"),
+    (&[Haswell, Zen3], STRUCTURED, 9, "erms"),
+    (&[Haswell, Zen3], STRUCTURED, 10, "invpcid"),
+    (&[Zen, Zen3], STRUCTURED, 18, "rdseed"),
+    (&[Zen, Zen3], STRUCTURED, 19, "adx"),
+    (&[Zen, Zen3], STRUCTURED, 29, "sha_ni"),
+];
+
+type Feature = (Word, u32, &'static str);
+
+fn features_of(model: CpuModel, generations: &[CpuGeneration]) -> impl Iterator<Item = Feature> {
+    let level = LEVELS.iter().filter(move |it| it.0 <= model);
+    let extras = EXTRAS
+        .iter()
+        .filter(|it| it.0.iter().any(|one| generations.contains(one)));
+    let extras = extras.map(|&(_, word, bit, name)| (word, bit, name));
+    level
+        .map(|&(_, word, bit, name)| (word, bit, name))
+        .chain(extras)
+}
+
 fn value(entries: &[Entry], (leaf, subleaf, register): Word) -> u32 {
     let found = entries
         .iter()
@@ -71,14 +100,18 @@ fn value(entries: &[Entry], (leaf, subleaf, register): Word) -> u32 {
 }
 
 /// Hides what the model lacks. The error lists what this host lacks of the model.
-pub fn restrict(supported: &[Entry], model: CpuModel) -> Result<Vec<Entry>, String> {
+pub fn restrict(
+    supported: &[Entry],
+    model: CpuModel,
+    generation: Option<CpuGeneration>,
+) -> Result<Vec<Entry>, String> {
     let mut entries = supported.to_vec();
     if model == CpuModel::Host {
         return Ok(entries);
     }
-    let required = || LEVELS.iter().filter(move |feature| feature.0 <= model);
-    let absent = required().filter(|(_, word, bit, _)| value(supported, *word) >> bit & 1 == 0);
-    let absent: Vec<_> = absent.map(|feature| feature.3).collect();
+    let required = || features_of(model, generation.as_slice());
+    let absent = required().filter(|(word, bit, _)| value(supported, *word) >> bit & 1 == 0);
+    let absent: Vec<_> = absent.map(|feature| feature.2).collect();
     if !absent.is_empty() {
         return Err(absent.join(", "));
     }
@@ -86,8 +119,8 @@ pub fn restrict(supported: &[Entry], model: CpuModel) -> Result<Vec<Entry>, Stri
     for entry in &mut entries {
         let place = (entry.function, entry.index);
         for (word, common) in WORDS.into_iter().filter(|(w, _)| (w.0, w.1) == place) {
-            let bits = required().filter(|feature| feature.1 == word);
-            let kept = bits.fold(common, |kept, feature| kept | 1 << feature.2);
+            let bits = required().filter(|feature| feature.0 == word);
+            let kept = bits.fold(common, |kept, feature| kept | 1 << feature.1);
             *[
                 &mut entry.eax,
                 &mut entry.ebx,
@@ -115,10 +148,10 @@ pub fn shortfall(guest: &[Entry], host: &[Entry]) -> Option<String> {
     for (word, _) in WORDS {
         let missing = value(guest, word) & !value(host, word);
         for bit in (0..32).filter(|bit| missing >> bit & 1 != 0) {
-            let known = LEVELS.iter().find(|f| (f.1, f.2) == (word, bit));
+            let known = features_of(V3, CpuGeneration::ALL).find(|f| (f.0, f.1) == (word, bit));
             let register = ["eax", "ebx", "ecx", "edx"][word.2];
             let unnamed = || format!("CPUID {:#x}.{}:{register}[{bit}]", word.0, word.1);
-            names.push(known.map_or_else(unnamed, |feature| feature.3.to_owned()));
+            names.push(known.map_or_else(unnamed, |feature| feature.2.to_owned()));
         }
     }
     (!names.is_empty()).then(|| format!("this host's CPU lacks {}", names.join(", ")))
@@ -151,14 +184,33 @@ mod tests {
     #[test]
     fn a_guest_fits_the_hosts_of_its_level_and_above() {
         let newest = with_everything();
-        let [v2, v3] = [V2, V3].map(|model| restrict(&newest, model).unwrap());
+        let [v2, v3] = [V2, V3].map(|model| restrict(&newest, model, None).unwrap());
         assert_eq!((shortfall(&v2, &v3), shortfall(&v3, &newest)), (None, None));
         let lacking = shortfall(&v3, &v2).unwrap();
         assert!(lacking.contains("lacks fma, movbe, xsave, avx, f16c, bmi1, avx2"));
         let lacking = shortfall(&newest, &v3).unwrap();
         assert!(lacking.contains("CPUID 0x7.0:ebx[16]"), "{lacking}");
-        assert!(restrict(&v2, V3).unwrap_err().contains("avx2"));
+        assert!(restrict(&v2, V3, None).unwrap_err().contains("avx2"));
         assert!(has_invariant_tsc(&newest) && !has_invariant_tsc(&v3));
+    }
+
+    #[test]
+    fn a_generation_adds_to_its_level() {
+        let of = |generation| restrict(&with_everything(), V3, generation).unwrap();
+        let (level, zen, zen3) = (of(None), of(Some(Zen)), of(Some(Zen3)));
+        assert_eq!(
+            (shortfall(&level, &zen), shortfall(&zen, &zen3)),
+            (None, None)
+        );
+        assert_eq!(
+            restrict(&zen, V3, Some(Zen3)).unwrap_err(),
+            "pcid, erms, invpcid"
+        );
+        assert!(
+            shortfall(&zen, &level)
+                .unwrap()
+                .contains("pclmulqdq, aes, rdrand, fsgsbase")
+        );
     }
 
     #[test]

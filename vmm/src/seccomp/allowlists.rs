@@ -119,6 +119,14 @@ const DEVICES: &[Rule] = &[
     allow_if(SYS_ioctl, 1, TUNSETOFFLOAD),
 ];
 
+const DISKS: &[Rule] = &[
+    allow(SYS_epoll_wait),
+    allow_if(SYS_ioctl, 1, KVM_IRQ_LINE),
+    allow(SYS_preadv2),
+    allow(SYS_pwritev2),
+    allow(SYS_fdatasync),
+];
+
 const FILES: &[Rule] = &[
     allow(SYS_epoll_wait),
     allow_if(SYS_ioctl, 1, KVM_IRQ_LINE),
@@ -133,6 +141,8 @@ const FILES: &[Rule] = &[
     // Contents
     allow(SYS_preadv2),
     allow(SYS_pwritev2),
+    allow_if(SYS_fcntl, 1, F_GETFL as u64),
+    allow_if(SYS_fcntl, 1, F_SETFL as u64),
     allow(SYS_lseek),
     allow(SYS_ftruncate),
     allow(SYS_fallocate),
@@ -180,6 +190,7 @@ pub enum Kind {
     Vcpu,
     Devices,
     Files,
+    Disks,
 }
 
 impl Kind {
@@ -188,6 +199,7 @@ impl Kind {
             Self::Vcpu => VCPU,
             Self::Devices => DEVICES,
             Self::Files => FILES,
+            Self::Disks => DISKS,
         };
         [own, COMMON].concat()
     }

@@ -6,7 +6,7 @@ use super::*;
 use crate::exit::Ending;
 use crate::thread::spawn;
 
-const KINDS: [Kind; 3] = [Kind::Vcpu, Kind::Devices, Kind::Files];
+const KINDS: [Kind; 4] = [Kind::Vcpu, Kind::Devices, Kind::Files, Kind::Disks];
 
 #[test]
 fn no_rule_repeats_or_hides_another() {

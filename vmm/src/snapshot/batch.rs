@@ -1,6 +1,7 @@
 //! A batch is a run of pieces. Each has a kind and a length of 32 bits, a page number of 64, all
 //! little-endian, and then that many bytes.
 
+use super::delta;
 use super::sections::Format;
 use crate::memory::PAGE;
 use crate::state::StateError;
@@ -21,6 +22,10 @@ pub enum Piece<'a> {
     End,
     /// A page that has this number in the reader's dictionary. No VM takes it.
     Known(u64, u32),
+    /// The lines in which a page differs from what the reader has.
+    Changed(u64, &'a [u8]),
+    /// The lines in which it differs from zeros.
+    Sparse(u64, &'a [u8]),
 }
 
 impl Piece<'_> {
@@ -33,6 +38,8 @@ impl Piece<'_> {
             Self::State(Format::V1, bytes) => (4, 0, bytes),
             Self::State(Format::V2, bytes) => (6, 0, bytes),
             Self::End => (5, 0, &[]),
+            Self::Changed(page, lines) => (8, page, lines),
+            Self::Sparse(page, lines) => (9, page, lines),
             Self::Known(page, known) => {
                 number = known.to_le_bytes();
                 (7, page, &number)
@@ -69,6 +76,8 @@ pub fn parse(mut batch: &[u8], pages: u64) -> Result<Vec<Piece<'_>>, StateError>
                 page,
                 u32::from_le_bytes(*bytes.first_chunk().ok_or_else(damaged)?),
             ),
+            (8, _) if delta::is_whole(bytes) => Piece::Changed(page, bytes),
+            (9, _) if delta::is_whole(bytes) => Piece::Sparse(page, bytes),
             _ => return Err(damaged()),
         });
         batch = rest;

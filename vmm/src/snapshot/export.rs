@@ -9,6 +9,7 @@ use std::os::fd::AsRawFd;
 use vm_memory::{Bytes, GuestMemory, GuestMemoryRegion, VolatileSlice};
 
 use super::batch::{HEADER_LEN, MAX_BATCH, Piece};
+use super::delta::{History, ZEROS};
 use super::layer::Layer;
 use super::machine;
 use super::populated::{self, Touch};
@@ -21,7 +22,6 @@ use crate::vm::Vm;
 
 /// So that a batch returns soon, even among pages of zeros.
 const MAX_LOOKED_AT: usize = 8192;
-const ZEROS: [u8; PAGE as usize] = [0; PAGE as usize];
 
 /// A VM has at most one at a time. Dropping it leaves the VM as it is, paused or not.
 pub struct Export {
@@ -35,6 +35,9 @@ pub struct Export {
     given: PageSet,
     layer: Option<Layer>,
     format: Format,
+    uses_deltas: bool,
+    /// From the second pass on.
+    history: Option<History>,
     /// From the start of the last pass, until it is encoded.
     sections: Option<Sections>,
     state: Option<VecDeque<u8>>,
@@ -87,6 +90,7 @@ impl Vm {
 
 impl Export {
     fn empty(vm: &Vm, is_tracking: bool) -> Result<Self, Error> {
+        vm.check_disks()?;
         let pages = memory::pages(&vm.0.bus.memory);
         Ok(Self {
             vm: vm.clone(),
@@ -96,6 +100,8 @@ impl Export {
             cursor: 0,
             given: PageSet::new(pages),
             format: Format::default(),
+            uses_deltas: false,
+            history: None,
             sections: None,
             state: None,
             layer: None,
@@ -140,6 +146,11 @@ impl Export {
         self.format = Format::V1;
     }
 
+    /// For a reader that takes the changed parts of a page in place of the whole.
+    pub fn use_deltas(&mut self) {
+        self.uses_deltas = true;
+    }
+
     /// Begins another pass, over what has changed. Returns its size in bytes.
     pub fn rescan(&mut self) -> Result<u64, Error> {
         if self.is_tracking {
@@ -153,6 +164,9 @@ impl Export {
                 device.collect_writes(&mut self.pending);
             }
         }
+        if self.uses_deltas && self.cursor > 0 {
+            self.history.get_or_insert_default();
+        }
         self.cursor = 0;
         Ok(self.pending.count() * PAGE)
     }
@@ -161,7 +175,9 @@ impl Export {
     pub fn finish(&mut self) -> Result<u64, Error> {
         self.vm.pause()?;
         self.sections = Some(machine::save(&self.vm)?);
-        self.rescan()
+        let size = self.rescan();
+        self.history.iter_mut().for_each(History::close);
+        size
     }
 
     /// Replaces `batch` with the next one, which may be empty.
@@ -222,9 +238,9 @@ impl Export {
     }
 
     fn add_pages(&mut self, batch: &mut Vec<u8>) -> Result<(), Error> {
-        let mut content = ZEROS;
+        let (mut content, mut delta) = (ZEROS, Vec::new());
         for _ in 0..MAX_LOOKED_AT {
-            if batch.len() + HEADER_LEN + content.len() > MAX_BATCH {
+            if batch.len() + 2 * HEADER_LEN + content.len() > MAX_BATCH {
                 break;
             }
             let Some(page) = self.pending.pop(self.cursor) else {
@@ -236,7 +252,16 @@ impl Export {
                 .read_slice(&mut content, pages::address_of(page))
                 .map_err(io::Error::other)
                 .during("read the guest's memory")?;
-            if content != ZEROS {
+            if let Some(history) = &mut self.history {
+                let is_known = history.encode(page, &content, &mut delta);
+                let was_given = self.given.contains(page);
+                self.given.insert(page..page + 1);
+                match is_known || !was_given {
+                    true => Piece::Changed(page, &delta),
+                    false => Piece::Sparse(page, &delta),
+                }
+                .append_to(batch);
+            } else if content != ZEROS {
                 self.given.insert(page..page + 1);
                 Piece::Page(page, &content).append_to(batch);
             } else if self.given.contains(page) {

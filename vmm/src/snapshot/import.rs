@@ -4,9 +4,10 @@ use rustix::mm::MapFlags;
 use vm_memory::{Bytes, GuestMemory};
 
 use super::batch::{self, Piece};
+use super::export::slice_of;
 use super::file::Layout;
 use super::sections::Format;
-use super::{Snapshot, image, machine, max_state};
+use super::{Snapshot, delta, image, machine, max_state};
 use crate::error::{During, Error};
 use crate::memory::{self, PAGE, Paging};
 use crate::pages;
@@ -84,6 +85,18 @@ impl Import {
                 (Piece::Page(page, bytes), true) => memory
                     .write_slice(bytes, pages::address_of(page))
                     .map_err(|_| batch::damaged())?,
+                (Piece::Changed(page, lines), true) => {
+                    let page = slice_of(memory, page..page + 1)?;
+                    for (offset, line) in delta::lines(lines) {
+                        page.write_slice(line, offset)
+                            .map_err(|_| batch::damaged())?;
+                    }
+                }
+                (Piece::Sparse(page, lines), true) => {
+                    let mut content = delta::ZEROS;
+                    delta::apply(lines, &mut content);
+                    slice_of(memory, page..page + 1)?.copy_from(&content);
+                }
                 (Piece::Zeros(page), true) => {
                     let slice = memory.get_slice(pages::address_of(page), PAGE as usize);
                     memory::discard(&slice.map_err(|_| batch::damaged())?);

@@ -5,6 +5,7 @@
 //! writer may run in another process, and trusts no batch.
 
 mod batch;
+mod delta;
 mod dictionary;
 mod export;
 mod file;

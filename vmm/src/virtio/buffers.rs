@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use smallvec::SmallVec;
 use vm_memory::VolatileSlice;
 
@@ -116,11 +117,16 @@ impl<'a> Buffers<'a> {
     /// One pwritev2(2). Without an offset it appends, and leaves the file's position at the end.
     pub fn write_at(&mut self, sink: impl AsFd, offset: Option<i64>) -> io::Result<usize> {
         let fd = sink.as_fd().as_raw_fd();
-        let (offset, flags) = offset.map_or((-1, libc::RWF_APPEND), |offset| (offset, 0));
-        // SAFETY: the vectors lie in guest memory, which is mapped for 'a.
-        self.transfer(usize::MAX, |vectors, count| unsafe {
-            libc::syscall(libc::SYS_pwritev2, fd, vectors, count, offset, 0, flags) as isize
-        })
+        let mut write = |offset: i64| {
+            // SAFETY: the vectors lie in guest memory, which is mapped for 'a.
+            self.transfer(usize::MAX, |vectors, count| unsafe {
+                libc::syscall(libc::SYS_pwritev2, fd, vectors, count, offset, 0, 0) as isize
+            })
+        };
+        match offset {
+            Some(offset) => write(offset),
+            None => appending(&sink, || write(-1)),
+        }
     }
 
     fn transfer(
@@ -142,4 +148,14 @@ impl<'a> Buffers<'a> {
         }
         Ok(done)
     }
+}
+
+/// Makes a write go to the end of the file. RWF_APPEND would do that in one call, but the overlayfs
+/// of older hosts, such as Linux 6.1, ignores it and overwrites the file.
+pub fn appending<T>(file: impl AsFd, write: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let flags = fcntl_getfl(&file)?;
+    fcntl_setfl(&file, flags | OFlags::APPEND)?;
+    let written = write();
+    fcntl_setfl(&file, flags)?;
+    written
 }

@@ -2,6 +2,7 @@
 //! of it is tested and fuzzed on any machine.
 
 mod balloon;
+mod block;
 mod buffers;
 mod chain;
 #[cfg(test)]
@@ -22,6 +23,7 @@ use std::any::Any;
 use vmm_sys_util::epoll::EventSet;
 
 pub use self::balloon::Balloon;
+pub use self::block::Block;
 pub use self::fs::{Coherence, FILE_THREADS, Fs};
 pub use self::mmio::{INTERRUPT_ACK, QUEUE_NOTIFY, Transport};
 pub use self::net::Net;

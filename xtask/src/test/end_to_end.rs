@@ -50,7 +50,7 @@ pub fn run_on_release(options: &Options, tally: &mut Tally) -> Result<()> {
 }
 
 fn run_staged(name: &str, options: &Options, tally: &mut Tally) -> Result<()> {
-    let variables = Vec::from_iter(options.on.map(Host::prepare).transpose()?);
+    let variables = options.on.map_or(Ok(Vec::new()), Host::prepare)?;
     let (tests, listed) = prepare(options)?;
     let mut pending: Vec<_> = listed.iter().map(String::as_str).collect();
     if pending.is_empty() {

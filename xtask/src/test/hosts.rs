@@ -43,15 +43,24 @@ impl Host {
         self == Self::Containerd2
     }
 
-    /// Fetches what it needs, and returns the NAME=VALUE that chooses it.
-    pub fn prepare(self) -> Result<OsString> {
+    /// Fetches what it needs, and returns each NAME=VALUE that chooses it.
+    pub fn prepare(self) -> Result<Vec<OsString>> {
         let name = match self {
-            Self::Intel => return Ok("RUNXC_TESTBED_CPU=intel".into()),
-            Self::CgroupV1 => return Ok("RUNXC_TESTBED_CGROUP=v1".into()),
+            Self::Intel => return Ok(vec!["RUNXC_TESTBED_CPU=intel".into()]),
+            // Debian's later kernels lack version 1's memory controller.
+            Self::CgroupV1 => {
+                return Ok([
+                    Self::OldLinux.prepare()?,
+                    vec!["RUNXC_TESTBED_CGROUP=v1".into()],
+                ]
+                .concat());
+            }
             Self::OldLinux | Self::NewLinux => "RUNXC_TESTBED_KERNEL_DEB",
             Self::Containerd1 | Self::Containerd2 => "RUNXC_CONTAINERD",
         };
         let mut fetch = script_with_debian(include_str!("fetch-host.sh"), &paths::cache()?);
-        Ok(format!("{name}={}", fetch.arg(self.name()).read()?.trim()).into())
+        Ok(vec![
+            format!("{name}={}", fetch.arg(self.name()).read()?.trim()).into(),
+        ])
     }
 }

@@ -3,15 +3,16 @@
 //! Bochs has no virtio. So files come by 9P, and the agent's port is a TCP connection, both over a
 //! tap in a network namespace that holds nothing else.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::{SocketAddrV4, TcpListener};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use super::processes::Running;
@@ -22,6 +23,7 @@ use crate::packages::{self, Need};
 use crate::{files, paths};
 
 const NEEDS: &[Need] = &[
+    ("bochsbios", "xorriso"),
     ("diod", "diod"),
     ("g++", "g++"),
     ("isolinux", "xorriso"),
@@ -35,6 +37,7 @@ const BUILD: &str = include_str!("build-bochs.sh");
 const INSTRUCTIONS_PER_MICROSECOND: u64 = 200;
 /// init.sh has the same address.
 pub const AGENT_PORT: SocketAddrV4 = SocketAddrV4::new(std::net::Ipv4Addr::new(169, 254, 0, 1), 1);
+const NINE_P_PORT: u16 = 564;
 
 fn built(cache: &Path) -> PathBuf {
     cache.join(format!("testbed/bochs-{}", files::cache_key([BUILD])))
@@ -77,38 +80,39 @@ pub fn start(machine: &Machine, running: &mut Running) -> Result<UnixStream> {
     prepare.arg((INSTRUCTIONS_PER_MICROSECOND * 1_000_000).to_string());
     prepare.current_dir(&dir).run()?;
 
-    let listener = TcpListener::bind(AGENT_PORT)?;
-    listener.set_nonblocking(true)?;
-    let mut files = Command::new("/usr/sbin/diod");
-    files.args([
-        "--foreground",
-        "--no-auth",
-        "--no-userdb",
-        "--config-file",
-        "/dev/null",
-    ]);
-    files.args([
-        "--export",
-        "/",
-        "--listen",
-        &format!("{}:564", AGENT_PORT.ip()),
-    ]);
-    running.spawn(&mut files)?;
+    let files = TcpListener::bind((*AGENT_PORT.ip(), NINE_P_PORT))?;
+    let agent = TcpListener::bind(AGENT_PORT)?;
     let mut bochs = Command::new(built(&machine.cache).join("bochs"));
     running.spawn(bochs.args(["-q", "-f", "bochsrc"]).current_dir(&dir))?;
 
     let start = Instant::now();
-    loop {
-        match listener.accept() {
-            // The relay only reads, writes and sets time limits, as on any socket.
-            Ok((port, _)) => return Ok(OwnedFd::from(port).into()),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            Err(error) => return Err(error.into()),
+    while running.is_whole() && start.elapsed() < BOOT_LIMIT {
+        let mut ready = [&files, &agent].map(|socket| PollFd::new(socket, PollFlags::IN));
+        poll(&mut ready, Some(&Duration::from_secs(1).try_into()?))?;
+        if !ready[0].revents().is_empty() {
+            // As a listener, diod would turn away a client whose address has no name.
+            let client = rustix::io::dup(accept(&files)?)?;
+            let number = client.as_raw_fd().to_string();
+            let mut diod = Command::new("/usr/sbin/diod");
+            diod.args(["--foreground", "--no-auth", "--no-userdb", "--export", "/"]);
+            running.spawn(diod.args([
+                "--config-file",
+                "/dev/null",
+                "-r",
+                &number,
+                "-w",
+                &number,
+            ]))?;
         }
-        ensure!(
-            running.is_whole() && start.elapsed() < BOOT_LIMIT,
-            "it did not boot"
-        );
-        std::thread::sleep(Duration::from_millis(200));
+        if !ready[1].revents().is_empty() {
+            // The relay only reads, writes and sets time limits, as on any socket.
+            return Ok(accept(&agent)?.into());
+        }
     }
+    bail!("it did not boot")
+}
+
+fn accept(listener: &TcpListener) -> io::Result<OwnedFd> {
+    let (stream, _) = listener.accept()?;
+    stream.set_nodelay(true).map(|()| stream.into())
 }

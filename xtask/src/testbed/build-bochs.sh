@@ -25,6 +25,10 @@ change main.cc 'BX_TICKN(executed / BX_SMP_PROCESSORS);' 'if (!busy) { \
 	usleep(idle / '"$INSTRUCTIONS_PER_MICROSECOND"'); \
 	executed = idle * BX_SMP_PROCESSORS; \
 } busy = false; &'
+# Only the loop for one CPU commits RIP after an exception. With two, a VM exit at the handler's first
+# instruction goes back to the old RIP, on the new stack.
+change main.cc 'BX_CPU(processor)->icount++;' '& BX_CPU(processor)->prev_rip = BX_CPU(processor)->get_rip(); \
+	BX_CPU(processor)->speculative_rsp = false;'
 
 {
 	CXXFLAGS=-O2 ./configure --with-nogui --disable-docbook --disable-readline --disable-debugger-gui \

@@ -46,7 +46,7 @@ attach /sys -t sysfs sysfs
 if [ -e /cgroup-v1 ]; then
 	attach /sys/fs/cgroup -t tmpfs -o mode=755 cgroups
 	for controllers in blkio cpu,cpuacct cpuset devices freezer memory pids; do
-		attach /sys/fs/cgroup/$controllers -t cgroup -o $controllers cgroup
+		attach /sys/fs/cgroup/$controllers -t cgroup -o $controllers cgroup || echo "this kernel lacks $controllers"
 	done
 	attach /sys/fs/cgroup/systemd -t cgroup -o none,name=systemd cgroup
 	ln -s cpu,cpuacct /new/sys/fs/cgroup/cpu

@@ -11,15 +11,15 @@ ip link set tap0 up
 mkdir disc
 mv initramfs disc
 cp "$1" /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 disc
-# Bochs wakes no CPU from MWAIT when another writes to the watched address.
-echo "default vmlinuz initrd=initramfs $2 idle=halt" >disc/isolinux.cfg
+# With two CPUs it does not boot on MWAIT. A reboot by a triple fault ends Bochs.
+echo "default vmlinuz initrd=initramfs $2 idle=halt reboot=t" >disc/isolinux.cfg
 xorriso -as mkisofs -quiet -o disc.iso -b isolinux.bin -no-emul-boot -boot-load-size 4 -boot-info-table disc 2>/dev/null
 
 cat >bochsrc <<END
 display_library: nogui
 cpu: model=corei7_skylake_x, count=2, ips=$4, quantum=32, reset_on_triple_fault=0
-memory: guest=4096, host=4096
-romimage: file=/usr/share/seabios/bios.bin
+memory: guest=2048, host=2048
+romimage: file=/usr/share/bochs/BIOS-bochs-latest
 vgaromimage: file=/usr/share/seabios/vgabios-isavga.bin
 clock: sync=none, time0=utc
 pci: enabled=1, chipset=i440fx, slot1=e1000

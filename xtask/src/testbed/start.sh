@@ -13,7 +13,8 @@ if grep -qw vmx /proc/cpuinfo; then
 else
 	modprobe kvm-amd
 fi
-modprobe -a fuse tun
+modprobe tun
+[ -e /dev/fuse ] || modprobe fuse
 mount -t debugfs debugfs /sys/kernel/debug
 mknod /dev/vhost-net c 10 238
 mknod /dev/loop-control c 10 237
@@ -23,7 +24,7 @@ ln -s fd/0 /dev/stdin
 ln -s fd/1 /dev/stdout
 ln -s fd/2 /dev/stderr
 mkdir -m 1777 /run/lock
-[ -d /sys/fs/cgroup/memory ] || echo '+cpu +cpuset +io +memory +pids' >/sys/fs/cgroup/cgroup.subtree_control
+[ -d /sys/fs/cgroup/pids ] || echo '+cpu +cpuset +io +memory +pids' >/sys/fs/cgroup/cgroup.subtree_control
 prlimit --pid $$ --nofile=1048576:1048576
 
 ip link set lo up

@@ -12,7 +12,7 @@ for deb in ./*.deb; do
 	rm ./*.tar* debian-binary
 done
 found=$(find package -type f -name 'vmlinuz*' -print -quit)
-if [ -z "$found" ] || [ -z "$(find package -name modules.builtin)" ]; then
+if [ -z "$found" ] || [ -z "$(find package -name "kvm.ko*")" ]; then
 	echo "xtask: the package lacks a kernel or its modules. A linux-binary package needs its linux-modules package beside it" >&2
 	exit 1
 fi
@@ -33,8 +33,9 @@ mkdir lib early
 mv "$(find package -type d -path '*/lib/modules')" lib/modules
 find lib -name '*.ko.xz' -print0 | xargs -0 -r -n 64 -P "$(nproc)" xz --decompress
 release=$(ls lib/modules)
-depmod --basedir . "$release"
-modprobe --dirname . --set-version "$release" --config /dev/null --show-depends --all "$@" |
+# The split packages do not say what is built in, so that is taken for missing.
+depmod --basedir . "$release" 2>/dev/null
+{ modprobe --quiet --dirname . --set-version "$release" --config /dev/null --show-depends --all "$@" || true; } |
 	awk '$1 == "insmod" && !seen[$2]++ { printf "%s early/%02d.ko\n", $2, NR }' | xargs -r -L 1 cp
 mv lib/modules modules
 rm -rf lib package ./*.deb

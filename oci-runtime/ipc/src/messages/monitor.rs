@@ -22,6 +22,8 @@ bitflags::bitflags! {
         const LOST_CHANGES = 1 << 4;
         /// [`Step::ExportLayer`], [`Step::AdoptLayer`] and [`Step::AddLayer`]
         const LAYERS = 1 << 5;
+        /// [`Command::PlugDisk`]
+        const DISKS = 1 << 6;
     }
 }
 
@@ -57,6 +59,12 @@ pub enum Command {
     WorkingSet,
     /// Asks which of the guest's queued changes to files the host has refused, since the last time.
     LostChanges,
+    /// Carries a block device, which the VM keeps for as long as this connection is open.
+    PlugDisk {
+        size: u64,
+        block_size: u32,
+        is_read_only: bool,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -105,6 +113,9 @@ pub enum Step {
         /// Whether the reader takes the state as the named sections of format 2.
         #[serde(default)]
         sections: bool,
+        /// Whether it takes the changed parts of a page in place of the whole.
+        #[serde(default)]
+        deltas: bool,
     },
     /// Carries a page buffer, for the next batch.
     Collect,

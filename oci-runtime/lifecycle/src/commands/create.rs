@@ -11,8 +11,8 @@ use runxc_ipc::messages::setup::Request as Setup;
 use runxc_monitor::{Source, VmSpec};
 use runxc_protocol::{self as protocol, Namespace};
 use runxc_sandbox::{
-    BootTemplate, BootTemplates, Cgroup, ContainerSetup, HostLimits, Joined, Launcher, Placement,
-    Proxy, ProxyIo, Sandbox, SandboxRecord, SetupChannel, Streams, hooks,
+    BootTemplate, BootTemplates, Cgroup, ContainerSetup, HostLimits, Joined, Launcher, Mapped,
+    Placement, Proxy, ProxyIo, Sandbox, SandboxRecord, SetupChannel, Streams, hooks,
 };
 use runxc_spec::hooks::Stage;
 use runxc_spec::{Plan, Settings, UserNamespace, VmResources, json};
@@ -23,6 +23,7 @@ use super::arrival::{Prepared, RestoreSource};
 use crate::builder::{ContainerBuilder, Options};
 use crate::container::{Container, Runtime};
 use crate::store::{self, Lock, Record, StateDir};
+use crate::{kubernetes, notify};
 
 impl Runtime {
     /// Short for [`ContainerBuilder::create`].
@@ -82,11 +83,24 @@ impl ContainerBuilder<'_> {
         let config = json::read(&bundle.join("config.json"))?;
         let settings = Settings::load()?;
         let mut plan = Plan::new(json::parse(&config, "config.json")?, &bundle, &settings)?;
+        plan.guest
+            .process
+            .env
+            .extend(self.env.into_iter().map(|entry| entry.into_bytes().into()));
+        if self.is_notifying {
+            notify::add_socket(&mut plan, &dir);
+        }
         if self.options.is_sandbox || plan.starts_cri_o_pod() {
-            plan.size_for_pod()?;
+            kubernetes::size_pod(&mut plan, &settings)?;
         }
         if let Some(source) = &source {
             source.check_plan(&plan)?;
+            if !plan.disks.is_empty() {
+                return Err(Error::refused(
+                    "a block device",
+                    "the container had none when it was saved",
+                ));
+            }
         }
         trace::step("configuration checked");
         let joined = Joined::open(&plan.namespaces)?;
@@ -157,7 +171,9 @@ impl Creation<'_> {
     ) -> Result<SetupChannel> {
         let (plan, dir) = (self.plan, self.container.dir.clone());
         let record = &mut self.container.record;
-        record.cgroup = Cgroup::locate(options.cgroups, plan.cgroups_path.as_deref(), &record.id)?;
+        let path = kubernetes::cgroups_path(plan, &record.id);
+        record.cgroup = Cgroup::locate(options.cgroups, path.as_deref(), &record.id)?;
+        notify::prepare(plan, &dir)?;
         dir.save_config(config)?;
         self.save()?;
         trace::step("state written");
@@ -171,7 +187,7 @@ impl Creation<'_> {
             None => {
                 let (mut vm, template) =
                     self.new_vm(source.as_ref(), options.kernel_log.is_some())?;
-                vm.kernel_log = options.kernel_log;
+                (vm.kernel_log, vm.takes_disks) = (options.kernel_log, plan.takes_disks());
                 vm.listen(&dir.monitor_socket())?;
                 let network =
                     Listener::bind(&dir.network_socket()).context("cannot make a socket")?;
@@ -195,7 +211,8 @@ impl Creation<'_> {
             state: self.container.state(),
             network,
             allow_spoofing: plan.may_spoof(),
-            common_volumes: common_volumes.unwrap_or_default(),
+            common_volumes: common_volumes.transpose()?.unwrap_or_default(),
+            mapped_volumes: Mapped::open(&plan.rootfs)?,
             supervisor: options.supervisor,
             origin: source.as_ref().map(|source| source.origin),
         };
@@ -204,7 +221,16 @@ impl Creation<'_> {
         if pod.is_none() && (resources.ceiling.is_some() || plan.pod.is_some()) {
             container.elastic_in = self.container.record.cgroup.dir("memory").map(Into::into);
         }
+        if let Some(pod) = pod
+            .as_ref()
+            .filter(|_| kubernetes::is_workload(&plan.annotations))
+        {
+            pod.follow_cpu_sets(Some(&self.container.record.cgroup))?;
+        }
         let mut sandbox = pod.map_or_else(|| Sandbox::start(&launcher, resources), Ok)?;
+        for disk in &plan.disks {
+            container.guest.devices.push(sandbox.plug_disk(disk)?);
+        }
         let hold = sandbox.share_hold()?;
         let (proxy, setup) = launcher.start_proxy(Proxy {
             container,

@@ -37,6 +37,7 @@ impl Container {
         trace::step("guest reached");
         let namespaces = ProcessNamespaces::of_proxy(self.proxy()?)?;
         let streams = Streams::open(&process, launch, io, None)?;
+        streams.refuse_listeners()?;
         guest.stdio = streams.for_guest();
 
         let request = Request::Exec {

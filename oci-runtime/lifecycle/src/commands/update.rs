@@ -24,6 +24,9 @@ impl Container {
         let parsed = json::parse(resources.to_string().as_bytes(), NAME)?;
         let mut sandbox = self.sandbox()?;
         self.while_thawed_under(&lock, || sandbox.resize(&parsed))?;
+        if crate::kubernetes::is_workload(&self.record.annotations) {
+            sandbox.follow_cpu_sets(None)?;
+        }
         merge(&mut self.record.updates, resources);
         if let Some(record) = &mut self.record.sandbox {
             record.resources = sandbox.resources().clone();

@@ -217,6 +217,22 @@ impl Client {
         }
     }
 
+    /// Returns its slot. The VM has it until this connection, and each copy of it, has closed.
+    pub fn plug_disk(&self, disk: &runxc_vmm::Disk) -> Result<u8> {
+        let command = Command::PlugDisk {
+            size: disk.size,
+            block_size: disk.block_size,
+            is_read_only: disk.is_read_only,
+        };
+        if !self.features()?.contains(Features::DISKS) {
+            return Err(too_old("monitor", &Features::DISKS));
+        }
+        match self.command(&command, Some(disk.file.as_fd()))? {
+            (Answer::Slot(slot), _) => Ok(slot),
+            _ => Err(nonsense()),
+        }
+    }
+
     pub fn unplug(&self, slot: u8) -> Result<()> {
         self.command(&Command::Unplug { slot }, None).map(drop)
     }

@@ -21,7 +21,7 @@ impl Client {
     /// Writes a snapshot to an empty file. The VM stays paused until this connection closes.
     pub fn save(&self, file: &File, ram: u64, label: Vec<u8>) -> Result<()> {
         let (writer, features) = (SnapshotWriter::new(file, ram, label)?, self.features()?);
-        self.export(false, true)?;
+        self.export(false, true, false)?;
         self.write_out(writer, features, ram)
     }
 
@@ -79,9 +79,18 @@ impl Client {
         Err(nonsense())
     }
 
-    /// `sections` says whether the reader of the batches knows format 2.
-    pub fn export(&self, live: bool, sections: bool) -> Result<()> {
-        self.step(Step::Export { live, sections }, None).map(drop)
+    /// `sections` says whether the reader of the batches knows format 2, and `deltas` whether it
+    /// takes parts of pages.
+    pub fn export(&self, live: bool, sections: bool, deltas: bool) -> Result<()> {
+        self.step(
+            Step::Export {
+                live,
+                sections,
+                deltas,
+            },
+            None,
+        )
+        .map(drop)
     }
 
     pub fn collect(&self, buffer: &PageBuffer, batch: &mut Vec<u8>) -> Result<Progress> {

@@ -10,7 +10,7 @@ use runxc_ipc::channel::{Channel, Listener};
 use runxc_ipc::messages::monitor::{Answer, Command, Features};
 use runxc_sys::{BACK_OFF, fork};
 use runxc_vmm::seccomp::{self, Rule, allow};
-use runxc_vmm::{Exit, NIC_SLOTS, Nic, Vm};
+use runxc_vmm::{Disk, Exit, NIC_SLOTS, Nic, Vm};
 use rustix::event::{PollFd, PollFlags, poll};
 
 pub use self::transfer::Transfers;
@@ -44,6 +44,8 @@ struct Server<'a> {
     transfers: Transfers<'a>,
     peers: Vec<Peer>,
     plugged: [bool; NIC_SLOTS as usize],
+    /// Each slot, with the peer that has filled it.
+    disks: Vec<(u8, u64)>,
     is_retired: bool,
 }
 
@@ -63,6 +65,7 @@ pub fn serve<'a>(
         transfers,
         peers,
         plugged: Default::default(),
+        disks: Vec::new(),
         is_retired: false,
     };
     let mut serial = 0;
@@ -100,7 +103,10 @@ pub fn serve<'a>(
         for index in (0..ready.len()).rev().filter(|&index| ready[index]) {
             // Nobody may join a VM that was declared to be ending.
             if server.is_held() && server.answer(index).is_err() {
-                server.transfers.lose(server.peers.remove(index).serial);
+                let lost = server.peers.remove(index).serial;
+                server.transfers.lose(lost);
+                let disks = server.disks.extract_if(.., |(_, peer)| *peer == lost);
+                disks.for_each(|(slot, _)| vm.detach_disk(slot));
             }
         }
     }
@@ -158,6 +164,14 @@ impl Server<'_> {
                 }),
             Command::Plug { mac } => self.plug(fd, mac),
             Command::Unplug { slot } => self.unplug(slot),
+            Command::PlugDisk {
+                size,
+                block_size,
+                is_read_only,
+            } => {
+                let disk = fd.map(|file| Disk::new(file.into(), size, block_size, is_read_only));
+                self.plug_disk(disk, self.peers[index].serial)
+            }
             Command::Stall(time) => {
                 self.vm.stall(time);
                 Ok(Answer::Done)
@@ -192,6 +206,16 @@ impl Server<'_> {
             .map_err(Error::flatten)?;
         self.plugged[slot] = true;
         Ok(Answer::Slot(slot as u8))
+    }
+
+    fn plug_disk(&mut self, disk: Option<Disk>, peer: u64) -> Result<Answer> {
+        let disk = disk.ok_or_else(|| Error::Failed("the disk did not arrive".into()))?;
+        if self.transfers.is_leaving() {
+            return Err(Error::Failed("the VM is being saved or moved".into()));
+        }
+        let slot = self.vm.attach_disk(disk)?;
+        self.disks.push((slot, peer));
+        Ok(Answer::Slot(slot))
     }
 
     fn unplug(&mut self, slot: u8) -> Result<Answer> {

@@ -74,12 +74,23 @@ impl<'a> Transfers<'a> {
 
     pub fn take(&mut self, step: Step, fd: Option<OwnedFd>, peer: u64) -> Result<Answer> {
         match (step, &mut self.state, fd.map(PageBuffer::from)) {
-            (Step::Export { live, sections }, State::Running, _) => {
+            (
+                Step::Export {
+                    live,
+                    sections,
+                    deltas,
+                },
+                State::Running,
+                _,
+            ) => {
                 let export = match live {
                     true => self.vm.export_live(),
                     false => self.vm.export(),
                 };
                 let mut export = export.inspect_err(|_| self.vm.resume())?;
+                if deltas {
+                    export.use_deltas();
+                }
                 if !sections {
                     export.use_format_1();
                 }

@@ -10,6 +10,7 @@ use runxc_lifecycle::{
     ContainerBuilder, Foreground, Launch, Options, ProxyIo, Runtime, fork_helper,
 };
 
+use super::service;
 use crate::global::Global;
 use crate::logging;
 
@@ -119,18 +120,15 @@ impl Create {
             !self.no_pivot,
             "--no-pivot is not supported: it would leave the host's files in the VM's jail"
         );
-        let activated =
-            std::env::var("LISTEN_PID").is_ok_and(|pid| pid == std::process::id().to_string());
-        ensure!(
-            !activated,
-            "socket activation is not supported: a VM cannot use the host's sockets"
-        );
+        let (sockets, variables) = service::activation()?;
+        let mut launch = self.connection.launch(detached);
+        launch.preserve_fds = launch.preserve_fds.saturating_add(sockets);
         fork_helper()?;
         let stderr = global
             .debug
             .then(|| std::io::stderr().as_fd().try_clone_to_owned());
         let options = Options {
-            launch: self.connection.launch(detached),
+            launch,
             cgroups: global.cgroup_manager(),
             kernel_log: stderr.transpose()?.map(File::from),
             ..Options::default()
@@ -138,6 +136,8 @@ impl Create {
         Ok(runtime
             .builder(&self.id, &self.bundle)
             .options(options)
+            .env(variables)
+            .notifying(service::manager().is_some())
             .io(logging::proxy_io()?))
     }
 }
@@ -155,20 +155,19 @@ impl Run {
             None => builder.create()?,
         };
         let pid = container.proxy_pid();
-        let mut attend = || {
+        let mut attend = || -> Result<u8> {
             let terminal =
                 container.process()?.terminal && create.connection.console_socket.is_none();
             if snapshot.is_none() {
-                container.start()?;
+                service::start(&mut container, self.detach)?;
             }
-            foreground
-                .as_ref()
-                .map_or(Ok(0), |foreground| foreground.wait(pid, terminal))
+            let wait = |foreground: &Foreground| foreground.wait(pid, terminal);
+            Ok(foreground.as_ref().map_or(Ok(0), wait)?)
         };
         let status = attend();
         if status.is_err() || !(self.detach || self.keep) {
             container.delete()?;
         }
-        Ok(status?)
+        status
     }
 }

@@ -11,6 +11,7 @@ mod list;
 mod manual;
 mod migrate;
 mod ps;
+mod service;
 mod spec;
 mod template;
 mod update;
@@ -120,7 +121,7 @@ impl Command {
             Self::Ps(ps) => ps.run(&runtime)?,
             Self::Resume { id } => runtime.open(&id)?.resume()?,
             Self::Spec(spec) => spec.run()?,
-            Self::Start { id } => runtime.open(&id)?.start()?,
+            Self::Start { id } => service::start(&mut runtime.open(&id)?, true)?,
             Self::State { id } => print(format_args!("{:#}", list::describe(&runtime.open(&id)?)))?,
             Self::Template(template) => template.run()?,
             Self::Update(update) => update.run(&runtime)?,

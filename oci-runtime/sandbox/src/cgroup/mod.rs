@@ -1,6 +1,8 @@
 //! The container's cgroup on the host, which holds its proxies and the monitor that it started.
 
+mod dbus;
 mod oom;
+mod pod;
 mod settings;
 mod subtree;
 mod systemd;
@@ -12,6 +14,7 @@ use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use oom::OomKills;
+pub use pod::pod_limits;
 use runxc_error::{Context, Error, Result};
 use runxc_sys::{mount, privileges};
 use rustix::process::{Pid, Signal, kill_process};

@@ -1,13 +1,17 @@
-//! Has systemd make the cgroup, as a transient scope. busctl comes with every systemd.
+//! Has systemd make the cgroup, as a transient scope.
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 
 use runxc_error::{Context, Error, Result};
 use runxc_sys::privileges;
+use rustbus::message_builder::MarshalledMessageBody as Arguments;
+use rustbus::wire::errors::MarshalError;
 use serde::{Deserialize, Serialize};
 
-use super::{PATIENCE, UNIFIED, is_v2, membership_in, within};
+use super::{PATIENCE, UNIFIED, dbus, is_v2, membership_in, within};
+
+type Pids = Vec<u32>;
+rustbus::dbus_variant_sig!(Value, Text => String; Flag => bool; Number => u64; Processes => Pids);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Scope {
@@ -45,18 +49,18 @@ impl Scope {
 
     /// Starts the scope around `pid`, and returns its path in the hierarchy.
     pub fn start(&self, pid: i32, limits: &[(&str, u64)]) -> Result<PathBuf> {
-        let pid = pid.to_string();
-        let fixed: [&[&str]; 5] = [
-            &["Slice", "s", &self.slice],
-            &["PIDs", "au", "1", &pid],
-            &["Delegate", "b", "true"],
-            &["DefaultDependencies", "b", "false"],
-            &["CollectMode", "s", "inactive-or-failed"],
+        let mut properties = vec![
+            ("Slice", Value::Text(self.slice.clone())),
+            ("PIDs", Value::Processes(vec![pid as u32])),
+            ("Delegate", Value::Flag(true)),
+            ("DefaultDependencies", Value::Flag(false)),
+            ("CollectMode", Value::Text("inactive-or-failed".into())),
         ];
-        let mut call = self.call("StartTransientUnit", "ssa(sv)a(sa(sv))");
-        call.arg("fail");
-        add_properties(&mut call, &fixed, limits);
-        self.run(call.arg("0"))?;
+        properties.extend(numbers(limits));
+        let other_units = Vec::<(&str, Vec<(&str, Value)>)>::new();
+        self.call("StartTransientUnit", |more| {
+            more.push_param3("fail", properties, other_units)
+        })?;
 
         // The reply only says that the job is queued.
         let hierarchy = if is_v2() { UNIFIED } else { "name=systemd" };
@@ -73,57 +77,45 @@ impl Scope {
     }
 
     pub fn set(&self, limits: &[(&str, u64)]) -> Result<()> {
-        let mut call = self.call("SetUnitProperties", "sba(sv)");
-        add_properties(call.arg("true"), &[], limits);
-        self.run(&mut call)
+        self.call("SetUnitProperties", |more| {
+            more.push_param2(true, numbers(limits))
+        })
     }
 
     /// Waits until the unit's name is free again. An empty scope goes by itself.
     pub fn stop(&self) {
-        if self.run(self.call("StopUnit", "ss").arg("replace")).is_ok() {
-            within(PATIENCE, || {
-                self.run(&mut self.call("GetUnit", "s")).is_err()
-            });
+        if self
+            .call("StopUnit", |more| more.push_param("replace"))
+            .is_ok()
+        {
+            within(PATIENCE, || self.call("GetUnit", |_| Ok(())).is_err());
         }
     }
 
-    fn call(&self, method: &str, signature: &str) -> Command {
-        let mut busctl = Command::new("busctl");
-        busctl.arg(if self.user { "--user" } else { "--system" });
-        busctl.args([
-            "--",
-            "call",
-            "org.freedesktop.systemd1",
-            "/org/freedesktop/systemd1",
-        ]);
-        busctl.args([
-            "org.freedesktop.systemd1.Manager",
-            method,
-            signature,
-            &self.unit,
-        ]);
-        busctl.stdin(Stdio::null());
-        busctl
-    }
-
-    fn run(&self, call: &mut Command) -> Result<()> {
-        let output = call.output().context("cannot run systemd's busctl")?;
-        if output.status.success() {
-            return Ok(());
-        }
-        let message = String::from_utf8_lossy(&output.stderr);
-        Err(Error::Failed(format!(
-            "systemd cannot manage {}: {}",
-            self.unit,
-            message.trim()
-        )))
+    /// The unit's name is the first argument.
+    fn call(
+        &self,
+        method: &str,
+        add_more: impl FnOnce(&mut Arguments) -> std::result::Result<(), MarshalError>,
+    ) -> Result<()> {
+        let (mut call, what) = (
+            dbus::method(method),
+            format!("systemd cannot manage {}", self.unit),
+        );
+        let filled = call
+            .body
+            .push_param(&self.unit)
+            .and_then(|()| add_more(&mut call.body));
+        filled
+            .map_err(std::io::Error::other)
+            .and_then(|()| dbus::call(self.user, &call))
+            .context(what)
     }
 }
 
-fn add_properties(call: &mut Command, fixed: &[&[&str]], limits: &[(&str, u64)]) {
-    call.arg((fixed.len() + limits.len()).to_string());
-    call.args(fixed.concat());
-    for (name, value) in limits {
-        call.args([name, "t", &value.to_string()]);
-    }
+fn numbers<'a>(limits: &[(&'a str, u64)]) -> Vec<(&'a str, Value)> {
+    limits
+        .iter()
+        .map(|&(name, value)| (name, Value::Number(value)))
+        .collect()
 }

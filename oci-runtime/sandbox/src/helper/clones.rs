@@ -97,7 +97,7 @@ impl Clones {
         self.cgroup(serial).create(0, &limits)?;
         overlay::mount_root(is_clone, *scratch).context("cannot lay an overlay on the image")?;
         let mut guest = guest.clone();
-        Sources::open(rootfs)?
+        Sources::open(rootfs, &mut Default::default())?
             .assemble(rootfs, &mut guest)?
             .seal(&guest, drop)
     }

@@ -118,7 +118,7 @@ impl Sandbox {
         let (monitor, wire) = (self.connect(TIME_LIMIT)?, &mut incoming.wire);
         let buffer = PageBuffer::new().context("cannot make a buffer")?;
         wire.send(&match incoming.features
-            & (wire::SECTIONS | wire::COMPRESSION | wire::FILES | wire::KNOWN_PAGES)
+            & (wire::SECTIONS | wire::COMPRESSION | wire::FILES | wire::KNOWN_PAGES | wire::DELTAS)
         {
             0 => Message::Ready,
             features => Message::Accepted { features },

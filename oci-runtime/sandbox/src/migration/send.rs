@@ -118,7 +118,7 @@ impl Sandbox {
             storage: first.clone(),
             more_storage: more.into(),
             engine: options.engine.clone(),
-            features: wire::SECTIONS | wire::COMPRESSION | wire::KNOWN_PAGES | files,
+            features: wire::SECTIONS | wire::COMPRESSION | wire::KNOWN_PAGES | wire::DELTAS | files,
             network,
         };
         let mut sender = Sender {
@@ -209,7 +209,11 @@ impl<L: Read + Write> Sender<'_, L> {
         if features & wire::COMPRESSION != 0 {
             self.wire.compression = Some(Compression::new().context("cannot compress")?);
         }
-        self.monitor.export(true, features & wire::SECTIONS != 0)?;
+        self.monitor.export(
+            true,
+            features & wire::SECTIONS != 0,
+            features & wire::DELTAS != 0,
+        )?;
         let mut processor = Vec::new();
         self.monitor.collect(&self.buffer, &mut processor)?;
         self.wire.send_batch(&processor)?;
@@ -243,9 +247,11 @@ impl<L: Read + Write> Sender<'_, L> {
     }
 
     fn copy_live(&mut self, mut pace: Pace, throttles: &mpsc::Sender<u32>) -> Result<()> {
-        // What is written now need not be once the container has stopped.
-        self.monitor.perform(&Task::WriteBack {}, Patience::AMPLE)?;
+        let mut pending = None;
         loop {
+            // What is written now need not be once the container has stopped. And the pages that
+            // guest-init then changes will have been sent lately, so that their deltas are short.
+            self.monitor.perform(&Task::WriteBack {}, Patience::AMPLE)?;
             let (start, before) = (Instant::now(), self.wire.bytes_given);
             self.copy(false)?;
             let after_memory = self.wire.bytes_given;
@@ -253,9 +259,13 @@ impl<L: Read + Write> Sender<'_, L> {
             self.wire.send(&Message::Sync)?;
             self.expect_ready()?;
             trace::step(format_args!("pass {} received", self.pass.number));
-            // The files are taken to change as much again.
-            let changed = self.monitor.rescan(false)? + (self.wire.bytes_given - after_memory);
-            if !pace.goes_on(self.wire.bytes_given - before, start.elapsed(), changed) {
+            // In whole pages, as the next pass is. The files are taken to change as much again.
+            let (memory, files) = (
+                pending.unwrap_or(after_memory - before),
+                self.wire.bytes_given - after_memory,
+            );
+            let changed = *pending.insert(self.monitor.rescan(false)?) + files;
+            if !pace.goes_on(memory + files, start.elapsed(), changed) {
                 return Ok(());
             }
             self.pass.throttle = pace.throttle();

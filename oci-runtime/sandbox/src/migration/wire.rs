@@ -25,6 +25,8 @@ pub const COMPRESSION: u64 = 1 << 1;
 pub const FILES: u64 = 1 << 2;
 /// A feature: the source leaves out the pages of a template that the destination has.
 pub const KNOWN_PAGES: u64 = 1 << 3;
+/// A feature: a page that is sent again may come as its changed parts.
+pub const DELTAS: u64 = 1 << 4;
 const FILE_RECORDS: u8 = b'F';
 const MESSAGE: u8 = b'M';
 const BATCH: u8 = b'B';

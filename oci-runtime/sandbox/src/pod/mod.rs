@@ -12,6 +12,7 @@ use runxc_monitor::{Client, TIME_LIMIT};
 use runxc_spec::{Plan, Rights, UserNamespace};
 use runxc_sys::{FileId, fork};
 
+use crate::cgroup::Cgroup;
 use crate::helper::Job;
 use crate::namespaces::{Joined, ProcessNamespaces};
 use crate::proxy::sync_network;
@@ -86,6 +87,15 @@ impl Sandbox {
             // A user may not lower it.
             let _ = fs::write(path, score.to_string());
         }
+    }
+
+    /// Moves the VM to the CPUs that the kubelet has given its containers, with one that is new.
+    pub fn follow_cpu_sets(&self, newcomer: Option<&Cgroup>) -> Result<()> {
+        let Some(own) = self.cgroup() else {
+            return Ok(());
+        };
+        let members = self.containers.iter().map(|member| &member.cgroup);
+        own.follow_cpus(members.filter(|it| !std::ptr::eq(*it, own)).chain(newcomer))
     }
 
     /// The guest's name for the container whose proxy is in this namespace.

@@ -5,10 +5,12 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use runxc_error::Result;
 use runxc_protocol::{Container, MountSource};
 use runxc_spec::{HostMount, Plan};
 
 use crate::sandbox::Sandbox;
+use crate::volumes::CommonVolume;
 
 const KUBELETS_DIR: &str = "kubernetes.io~empty-dir";
 const PREFIX: &str = "volume-";
@@ -21,8 +23,8 @@ impl Sandbox {
             .any(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX))
     }
 
-    /// Points `guest` at the common volumes. Returns those that the jail lacks, with their names.
-    pub fn share_volumes(&self, plan: &Plan, guest: &mut Container) -> Vec<(PathBuf, String)> {
+    /// Points `guest` at the common volumes. Returns those that the jail lacks.
+    pub fn share_volumes(&self, plan: &Plan, guest: &mut Container) -> Result<Vec<CommonVolume>> {
         let mut new: Vec<(PathBuf, String)> = Vec::new();
         let restricted = [&plan.guest.masked_paths[..], &plan.guest.read_only_paths].concat();
         for (step, mount) in plan.rootfs.mounts.iter().zip(&mut guest.mounts) {
@@ -54,6 +56,7 @@ impl Sandbox {
             }
             mount.source = MountSource::Share(name);
         }
-        new
+        let open = |(source, name): (PathBuf, _)| CommonVolume::open(&plan.rootfs, &source, name);
+        new.into_iter().map(open).collect()
     }
 }

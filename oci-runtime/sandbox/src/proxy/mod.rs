@@ -43,8 +43,9 @@ pub use self::supervisor::OOM_NOTICE;
 pub use self::take_over::{Origin, attachment};
 use crate::cgroup::OomKills;
 use crate::hooks;
-use crate::rootfs::{self, Sources};
+use crate::rootfs::Sources;
 use crate::setup::SetupPeer;
+use crate::volumes::{CommonVolume, Mapped};
 
 /// All that a container's proxy is given.
 #[derive(Serialize, Deserialize)]
@@ -64,8 +65,9 @@ pub struct ContainerSetup {
     #[serde(with = "optional_fd")]
     pub network: Option<Listener>,
     pub allow_spoofing: bool,
-    /// To be added to the jail under these names.
-    pub common_volumes: Vec<(PathBuf, String)>,
+    /// To be added to the jail.
+    pub common_volumes: Vec<CommonVolume>,
+    pub mapped_volumes: Mapped,
     #[serde(with = "optional_fd")]
     pub supervisor: Option<UnixStream>,
     /// The container exists already, in the state that is to fill the VM.
@@ -91,6 +93,8 @@ impl Proxy {
         } = self;
         let monitor = Arc::new(Client::from(hold));
         let mut keep: Vec<_> = monitor.descriptors().chain([setup.as_fd()]).collect();
+        keep.extend(container.common_volumes.iter().map(|it| it.tree.as_fd()));
+        keep.extend(container.mapped_volumes.descriptors());
         keep.extend(container.supervisor.iter().map(AsFd::as_fd));
         keep.extend(container.network.iter().map(AsFd::as_fd));
         // SAFETY: this process uses nothing but `self` and `setup` from here on.
@@ -100,7 +104,9 @@ impl Proxy {
             signals,
             mut oom,
             host_oom_kills,
-        } = match adopted.and_then(|()| container.create(setup, &monitor)) {
+        } = match adopted.and_then(|()| {
+            container.create(setup, &monitor, std::mem::take(&mut streams.listeners))
+        }) {
             Ok(created) => created,
             Err(error) => return setup.fail(&error),
         };
@@ -130,7 +136,12 @@ impl Proxy {
 }
 
 impl ContainerSetup {
-    fn create(&mut self, setup: &SetupPeer, monitor: &Arc<Client>) -> Result<Created> {
+    fn create(
+        &mut self,
+        setup: &SetupPeer,
+        monitor: &Arc<Client>,
+        listeners: Vec<sockets::Inherited>,
+    ) -> Result<Created> {
         let jail = setup
             .wait_for(Setup::MountRootfs)?
             .ok_or(Error::NotRunning)?;
@@ -146,7 +157,8 @@ impl ContainerSetup {
 
         let signals = signals::block_all();
         let rights = || Rights::of(&self.guest.process);
-        let sockets = sockets.map(|sockets| sockets.prepare(monitor, &self.guest.id, rights()));
+        let own = sockets::Guest::new(monitor, &self.guest.id);
+        let sockets = sockets.map(|sockets| sockets.prepare(&own, rights()));
         let sockets = sockets.transpose()?;
         let needed = network
             .as_ref()
@@ -182,6 +194,7 @@ impl ContainerSetup {
             setup.tell(&Reply::Done);
             connection
         } else {
+            listeners.iter().try_for_each(|it| it.announce(&own))?;
             let mut connection = monitor.guest(TIME_LIMIT)?;
             let answer = monitor::call(&mut connection, &Request::Create(Box::new(guest)));
             answer.map_err(|error| monitor.explain(error))?;
@@ -190,6 +203,7 @@ impl ContainerSetup {
             oom.limit_file = setup.wait_for(Setup::Detach)?;
             connection
         };
+        listeners.into_iter().try_for_each(|it| it.serve(&own))?;
         Ok(Created {
             connection,
             signals,
@@ -206,10 +220,12 @@ impl ContainerSetup {
         jail: OwnedFd,
     ) -> Result<(Option<network::Network>, Option<OwnedFd>)> {
         // Until it becomes the user namespace's root, this process can reach the caller's files.
-        let sources = Sources::open(&self.rootfs)?;
-        let common = self.common_volumes.iter();
-        let common = common.map(|(source, name)| Ok((name, rootfs::open_common(source)?)));
-        let mut trees = common.collect::<Result<Vec<_>>>()?;
+        let sources = Sources::open(&self.rootfs, &mut self.mapped_volumes)?;
+        let mut trees: Vec<_> = self
+            .common_volumes
+            .drain(..)
+            .map(|it| (it.name, it.tree))
+            .collect();
         privileges::become_root().context("cannot become root of the user namespace")?;
         let tree = sources.assemble(&self.rootfs, &mut self.guest)?;
         setup.done()?;
@@ -219,7 +235,7 @@ impl ContainerSetup {
         (self.state.pid, self.state.status) = (std::process::id() as i32, Status::Creating);
         hooks::run(Stage::CreateContainer, &self.hooks, &self.state)?;
         trees.push((
-            &self.guest.id,
+            self.guest.id.clone(),
             tree.seal(&self.guest, |warning| setup.warn(warning))?,
         ));
         let options = Options {
@@ -232,7 +248,7 @@ impl ContainerSetup {
             .map(|socket| network::Network::open(socket, options));
         let network = network.transpose()?;
         for (name, tree) in trees {
-            jail::attach(&jail, name, tree)
+            jail::attach(&jail, &name, tree)
                 .context("cannot add the container's files to the VM")?;
         }
         tree.enter(&self.guest).map(|()| (network, oom_counters))

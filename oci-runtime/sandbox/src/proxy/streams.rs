@@ -22,12 +22,14 @@ use rustix::termios::{self, OptionalActions, Winsize};
 use serde::{Deserialize, Serialize};
 
 use super::io::{Launch, ProxyIo};
+use super::sockets::Inherited;
 
 #[derive(Serialize, Deserialize)]
 pub struct Streams {
     /// By number.
     plain: Vec<Stream>,
     terminal: Option<Terminal>,
+    pub(super) listeners: Vec<Inherited>,
     /// Where the proxy's own complaints go.
     #[serde(with = "fd")]
     errors: OwnedFd,
@@ -94,7 +96,7 @@ impl Streams {
                 })
             }
         };
-        let mut plain = Vec::new();
+        let (mut plain, mut listeners) = (Vec::new(), Vec::new());
         let count = earlier.map(|stdio| stdio.descriptors.len() as u32);
         for number in 0..count.unwrap_or(launch.preserve_fds.saturating_add(3)) {
             if terminal.is_some() && number < 3 {
@@ -104,6 +106,13 @@ impl Streams {
             let fd = stdio
                 .get(number as usize)
                 .map_or_else(|| inherited(number), |&fd| Ok(fd))?;
+            if number > 2
+                && let Some(listener) = Inherited::of(number, fd)?
+            {
+                listeners.push(listener);
+                plain.push(Stream(Descriptor::Null, None));
+                continue;
+            }
             let mut kind = classify(number, fd)?;
             if let (2, Descriptor::Output, Some(Stream(_, Some(stdout)))) =
                 (number, kind, plain.get(1))
@@ -118,9 +127,21 @@ impl Streams {
         Ok(Self {
             plain,
             terminal,
+            listeners,
             errors,
             log: io.log.map(|(log, format)| Log(log, format)),
         })
+    }
+
+    /// For `exec`, whose proxy has no way to pass clients on.
+    pub fn refuse_listeners(&self) -> Result<()> {
+        match self.listeners.is_empty() {
+            true => Ok(()),
+            false => Err(Error::refused(
+                "a listening socket",
+                "only the container's command can inherit one",
+            )),
+        }
     }
 
     pub fn for_guest(&self) -> Stdio {
@@ -158,7 +179,10 @@ impl Streams {
         let own = own
             .chain(self.log.iter().map(|log| &log.0))
             .chain([&self.errors]);
-        let keep: Vec<_> = own.map(AsFd::as_fd).chain(others.iter().copied()).collect();
+        let own = own
+            .map(AsFd::as_fd)
+            .chain(self.listeners.iter().map(AsFd::as_fd));
+        let keep: Vec<_> = own.chain(others.iter().copied()).collect();
         // SAFETY: the caller has given the rest up.
         unsafe { fork::keep_only(&keep, Some(self.errors.as_fd())) }
             .context("cannot close inherited descriptors")?;
@@ -282,7 +306,12 @@ fn classify(number: u32, fd: BorrowedFd) -> Result<Descriptor> {
         sockopt::socket_type(fd) == Ok(SocketType::STREAM)
             && sockopt::socket_acceptconn(fd) == Ok(false)
     };
-    let refused = || Error::refused(&what, "only a stream of bytes can be carried into a VM");
+    let refused = || {
+        Error::refused(
+            &what,
+            "only a stream of bytes, or a socket that listens for streams, can be carried into a VM",
+        )
+    };
     Ok(match (number, kind, flags & OFlags::ACCMODE) {
         (_, FileType::CharacterDevice, _) if stat.st_rdev == fs::makedev(1, 3) => Descriptor::Null,
         (0, ..) => Descriptor::Input,

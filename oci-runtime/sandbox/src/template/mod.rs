@@ -89,9 +89,13 @@ impl Template {
             .iter()
             .any(|stage| !stage.of(&plan.hooks).is_empty())
             || !matches!(plan.namespaces.user, UserNamespace::Inherited)
+            || !plan.disks.is_empty()
         {
             let reason = "clones have no engine";
-            return Err(Error::refused("a hook or a user namespace", reason));
+            return Err(Error::refused(
+                "a hook, a user namespace or a block device",
+                reason,
+            ));
         }
         let (resources, source) = match stored {
             Some(resources) => (resources, Source::Stream),

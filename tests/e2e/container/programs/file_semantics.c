@@ -55,7 +55,7 @@ static void extended_attributes(void)
 	close(create("tagged", ""));
 	// tmpfs takes user attributes only since Linux 6.6.
 	if (setxattr("tagged", "user.colour", "red", 3, XATTR_CREATE) && errno == ENOTSUP) {
-		puts("no xattrs");
+		dprintf(1, "no xattrs\n");
 		return;
 	}
 	CHECK(setxattr("tagged", "user.colour", "red", 3, XATTR_CREATE) && errno == EEXIST);

@@ -9,7 +9,6 @@ use std::time::Duration;
 use rustix::fs::{self, AtFlags, FallocateFlags, FileType, Mode, OFlags, RenameFlags};
 use virtiofsd::filesystem::*;
 use virtiofsd::fuse::{Attr, SetattrIn};
-use virtiofsd::oslib::WritevFlags;
 use virtiofsd::read_dir::ReadDir;
 
 use super::attributes::Sized;
@@ -400,8 +399,11 @@ impl FileSystem for Requests {
         }
         // Only the host knows where the end is. A page that was written back has its place.
         let appends = flags as i32 & libc::O_APPEND != 0 && !delayed;
-        let flags = appends.then_some(WritevFlags::RWF_APPEND);
-        source.write_to_file_at(&handle.file, size as usize, offset, flags)
+        let mut write = || source.write_to_file_at(&handle.file, size as usize, offset, None);
+        match appends {
+            true => crate::virtio::buffers::appending(&*handle.file, write),
+            false => write(),
+        }
     }
 
     fn flush(&self, _: Context, _: u64, handle: u64, _: u64) -> io::Result<()> {

@@ -1,32 +1,38 @@
-//! Connects the container to the host's Unix sockets in its own tree. The guest is hostile, so this
-//! has no more rights than the monitor, and follows no path out of the tree.
+//! Carries a container's Unix sockets and FIFOs across to the host, and its inherited sockets.
 
-use std::ffi::OsStr;
+mod fifos;
+mod inherited;
+mod listeners;
+mod nodes;
+
 use std::fs::File;
 use std::io;
 use std::net::Shutdown;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileTypeExt;
-use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use runxc_error::{Context, Error, Result};
 use runxc_monitor::{Client, TIME_LIMIT};
-use runxc_protocol::{Datagram, Progress, SocketAnswer, SocketCall, Task, receive, send};
+use runxc_protocol::{Progress, SocketAnswer, SocketCall, Task, receive, send};
 use runxc_spec::{HostMount, Rights, Rootfs};
 use runxc_sys::mount::{self, Depth};
-use runxc_sys::{beneath, privileges};
-use rustix::io::Errno;
+use runxc_sys::privileges;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::Mode;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::thread::{CapabilitySet, UnshareFlags};
 
+pub use self::inherited::Inherited;
+use self::nodes::Nodes;
 use crate::namespaces::unshare;
 
-/// Further calls fail with `EAGAIN`.
-const MAX_CONNECTIONS: usize = 256;
+/// Further calls of the guest fail with `EAGAIN`, and further clients on the host wait.
+const MAX_RELAYS: usize = 256;
 
-/// The relay of a container that has a volume in which there can be a socket.
+/// The relay of a container that has a volume in which there can be a socket or a FIFO.
 pub struct Sockets {
     /// A detached mount, so that its ".." leads nowhere.
     proc_self_fd: OwnedFd,
@@ -38,24 +44,20 @@ pub struct Prepared {
     guest: Guest,
 }
 
+/// One container.
 #[derive(Clone)]
-struct Guest {
+pub struct Guest {
     monitor: Arc<Client>,
     id: String,
-}
-
-struct Dialler {
-    root: File,
-    rights: Rights,
+    /// Each thread that relays for it has a copy.
+    relays: Arc<()>,
 }
 
 impl Sockets {
     /// Call this while the host's files are in sight.
     pub fn open(rootfs: &Rootfs) -> Result<Option<Self>> {
         let may_hold_one = |mount: &HostMount| match mount {
-            HostMount::Volume { source, .. } => {
-                (source.metadata()).is_ok_and(|it| it.is_dir() || it.file_type().is_socket())
-            }
+            HostMount::Volume { source, .. } => (source.metadata()).is_ok_and(|it| !it.is_file()),
             _ => false,
         };
         let proc_self_fd = rootfs
@@ -70,18 +72,15 @@ impl Sockets {
     }
 
     /// Call this in the container's root, before privileges are dropped.
-    pub fn prepare(self, monitor: &Arc<Client>, id: &str, rights: Rights) -> Result<Prepared> {
+    pub fn prepare(self, guest: &Guest, rights: Rights) -> Result<Prepared> {
         let root = File::open("/").context("cannot open the container's root")?;
-        let guest = Guest {
-            monitor: monitor.clone(),
-            id: id.into(),
-        };
+        let guest = guest.clone();
         let ((first_offer, offered), (confined, is_confined)) = (mpsc::channel(), mpsc::channel());
-        let (dialler, same_guest) = (Dialler { root, rights }, guest.clone());
+        let (nodes, same_guest) = (Nodes { root, rights }, guest.clone());
         let work = move || {
-            let _ = confined.send(self.confine(&dialler.rights));
+            let _ = confined.send(self.confine(&nodes.rights));
             if let Ok(offer) = offered.recv() {
-                same_guest.serve(offer, &Arc::new(dialler));
+                same_guest.serve(offer, &Arc::new(nodes));
             }
         };
         thread::Builder::new()
@@ -95,6 +94,8 @@ impl Sockets {
     /// `connect` takes no descriptor, so this thread names sockets by their numbers in /proc.
     fn confine(self, rights: &Rights) -> Result<()> {
         unshare(UnshareFlags::FS)?;
+        // The guest has applied its own.
+        rustix::process::umask(Mode::empty());
         rustix::process::fchdir(&self.proc_self_fd).context("cannot enter /proc/self/fd")?;
         let needed = CapabilitySet::DAC_OVERRIDE | CapabilitySet::SETUID | CapabilitySet::SETGID;
         let ids = (rights.uid, rights.gid);
@@ -114,15 +115,24 @@ impl Prepared {
 }
 
 impl Guest {
+    pub fn new(monitor: &Arc<Client>, id: &str) -> Self {
+        Self {
+            monitor: monitor.clone(),
+            id: id.into(),
+            relays: Arc::default(),
+        }
+    }
+
     fn offer(&self) -> Option<UnixStream> {
+        self.open(&Task::OfferSocket {
+            id: self.id.clone(),
+        })
+    }
+
+    /// For a task that keeps its connection.
+    fn open(&self, task: &Task) -> Option<UnixStream> {
         let mut connection = self.monitor.guest(TIME_LIMIT).ok()?;
-        send(
-            &mut connection,
-            &Task::OfferSocket {
-                id: self.id.clone(),
-            },
-        )
-        .ok()?;
+        send(&mut connection, task).ok()?;
         let is_kept = matches!(receive(&mut connection), Ok(Progress::Done));
         connection
             .set_read_timeout(None)
@@ -131,7 +141,7 @@ impl Guest {
         is_kept.then_some(connection)
     }
 
-    fn serve(&self, first: UnixStream, dialler: &Arc<Dialler>) {
+    fn serve(&self, first: UnixStream, nodes: &Arc<Nodes>) {
         for mut guest in [first]
             .into_iter()
             .chain(std::iter::from_fn(|| self.offer()))
@@ -139,51 +149,49 @@ impl Guest {
             let Ok(call) = receive::<SocketCall>(&mut guest) else {
                 return;
             };
-            if Arc::strong_count(dialler) > MAX_CONNECTIONS {
+            if self.is_full() {
                 let errno = Errno::AGAIN.raw_os_error();
                 let _ = send(&mut guest, &SocketAnswer { errno });
                 continue;
             }
-            let dialler = dialler.clone();
+            let (nodes, container) = (nodes.clone(), self.clone());
             // A failure closes the connection, which is all that the guest needs to know.
-            let _ = thread::Builder::new().spawn(move || dialler.relay(&call, guest));
+            let _ = thread::Builder::new().spawn(move || nodes.relay(&call, &guest, &container));
         }
+    }
+
+    fn is_full(&self) -> bool {
+        Arc::strong_count(&self.relays) > MAX_RELAYS
     }
 }
 
-impl Dialler {
-    fn relay(&self, call: &SocketCall, mut guest: UnixStream) -> io::Result<()> {
-        let socket = self.connect(call);
-        let errno = socket
-            .as_ref()
-            .map_or_else(|error| error.raw_os_error().unwrap_or(libc::EIO), |_| 0);
-        send(&mut guest, &SocketAnswer { errno }).map_err(io::Error::other)?;
-        if call.is_stream {
-            return join(&guest, &socket?.into());
-        }
-        let socket = UnixDatagram::from(socket?);
-        while let Ok(Datagram { payload }) = receive(&mut guest) {
-            socket.send(&payload)?;
-        }
-        Ok(())
-    }
+fn answer<T>(mut guest: &UnixStream, outcome: &io::Result<T>) -> io::Result<()> {
+    let errno = outcome
+        .as_ref()
+        .err()
+        .map(|error| error.raw_os_error().unwrap_or(libc::EIO));
+    send(
+        &mut guest,
+        &SocketAnswer {
+            errno: errno.unwrap_or(0),
+        },
+    )
+    .map_err(io::Error::other)
+}
 
-    fn connect(&self, call: &SocketCall) -> io::Result<OwnedFd> {
-        // Servers such as PostgreSQL ask who is calling.
-        if self.rights.capabilities().contains(CapabilitySet::SETUID) {
-            privileges::act_as((call.uid, call.gid), &[], CapabilitySet::DAC_OVERRIDE)?;
-        }
-        let node = beneath::open(self.root.as_fd(), OsStr::from_bytes(&call.path).as_ref()).ok();
-        let is_meant =
-            |node: &OwnedFd| rustix::fs::fstat(node).is_ok_and(|it| it.st_ino == call.inode);
-        let node = node.filter(is_meant).ok_or(Errno::CONNREFUSED)?;
-        let name = node.as_raw_fd().to_string();
-        if call.is_stream {
-            return UnixStream::connect(name).map(Into::into);
-        }
-        let socket = UnixDatagram::unbound()?;
-        socket.connect(name).map(|()| socket.into())
-    }
+/// Waits for input on `fd`, and returns its events. `None` if the guest ends the connection first.
+fn wait_for(
+    fd: impl AsFd,
+    guest: &UnixStream,
+    limit: Option<Duration>,
+) -> io::Result<Option<PollFlags>> {
+    let mut fds = [
+        PollFd::new(guest, PollFlags::IN),
+        PollFd::new(&fd, PollFlags::IN),
+    ];
+    let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
+    retry_on_intr(|| poll(&mut fds, limit.as_ref()))?;
+    Ok(fds[0].revents().is_empty().then(|| fds[1].revents()))
 }
 
 /// Copies both ways, and passes each end of input on.

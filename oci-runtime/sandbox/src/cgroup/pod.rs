@@ -1,0 +1,92 @@
+//! The cgroup that the kubelet makes for a pod, above those of its containers.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use runxc_error::{Context, Result};
+use runxc_spec::PodLimits;
+
+use super::{Cgroup, dirs, is_v2, write};
+
+/// The kubelet limits a pod only if each of its containers has a limit. `None` unless a container's
+/// `cgroupsPath` lies in such a cgroup.
+pub fn pod_limits(cgroups_path: &Path) -> Option<PodLimits> {
+    let pod = Cgroup {
+        dirs: dirs(&parent_of(cgroups_path)?).ok()?,
+        scope: None,
+    };
+    let read = |controller, files: [&str; 2]| {
+        let text =
+            fs::read_to_string(pod.dir(controller)?.join(files[usize::from(is_v2())])).ok()?;
+        let number = text.split_whitespace().next()?.parse::<u64>();
+        // Version 1 writes "no limit" as -1, or as nearly 2^63.
+        Some(number.is_ok_and(|it| it < 1 << 62))
+    };
+    Some(PodLimits {
+        has_memory: read("memory", ["memory.limit_in_bytes", "memory.max"])?,
+        has_cpu: read("cpu", ["cpu.cfs_quota_us", "cpu.max"]).unwrap_or(true),
+    })
+}
+
+fn parent_of(path: &Path) -> Option<PathBuf> {
+    let Some((slice, _)) = path.to_str()?.split_once(".slice:") else {
+        let parent = path.parent()?;
+        return parent
+            .file_name()?
+            .to_str()?
+            .starts_with("pod")
+            .then(|| parent.into());
+    };
+    // Each dash of a slice's name stands for a parent.
+    let ends = slice
+        .match_indices('-')
+        .map(|(at, _)| at)
+        .chain([slice.len()]);
+    let names = ends.map(|end| format!("/{}.slice", &slice[..end]));
+    slice
+        .contains("-pod")
+        .then(|| names.collect::<String>().into())
+}
+
+impl Cgroup {
+    /// Confines this one to the CPUs that any of `others` may use.
+    pub fn follow_cpus<'a>(&self, others: impl Iterator<Item = &'a Self>) -> Result<()> {
+        let file = |cgroup: &Self| Some(cgroup.dir("cpuset")?.join("cpuset.cpus"));
+        let list = |cgroup: &Self| Some(fs::read_to_string(file(cgroup)?).ok()?.trim().to_owned());
+        let lists: BTreeSet<_> = others.filter_map(list).collect();
+        let (Some(own), Some(now)) = (file(self), list(self)) else {
+            return Ok(());
+        };
+        // An empty list means all, but one that is in use cannot be emptied again.
+        let all = match (lists.is_empty() || lists.contains(""), now.is_empty()) {
+            (true, true) => return Ok(()),
+            (true, false) => {
+                let name = if is_v2() {
+                    "../cpuset.cpus.effective"
+                } else {
+                    "../cpuset.cpus"
+                };
+                fs::read_to_string(own.with_file_name("").join(name))
+                    .context("cannot read the pod's CPUs")?
+            }
+            // The kernel takes a list that names a CPU twice.
+            (false, _) => Vec::from_iter(lists).join(","),
+        };
+        write(&own, &all)
+    }
+}
+
+#[test]
+fn a_pod_is_found_under_either_driver() {
+    let parent = |path| parent_of(Path::new(path));
+    assert_eq!(parent("/kubepods/pod1/c"), Some("/kubepods/pod1".into()));
+    assert_eq!(
+        parent("kubepods-burstable-pod1.slice:cri-containerd:c"),
+        Some("/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod1.slice".into())
+    );
+    assert_eq!(
+        [parent("/k8s.io/c"), parent("system.slice:cri:c")],
+        [None, None]
+    );
+}
