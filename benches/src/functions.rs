@@ -48,9 +48,11 @@ pub fn run(selection: &Selection) -> Vec<Table> {
             selection.attempt(row, || {
                 let container = Container::system().install("function").args(command);
                 let container = container.memory_mib(512);
-                from_clones(&container, |column, cost| {
-                    costs.add(row, column, cost / 1e6)
-                });
+                for standby in [false, true] {
+                    from_clones(&container, standby, |column, cost| {
+                        costs.add(row, column, cost / 1e6)
+                    });
+                }
                 let network = Network::create();
                 let container = container.namespace("network", network.server_namespace());
                 // The first start also loads the host's network modules.
@@ -69,11 +71,11 @@ pub fn run(selection: &Selection) -> Vec<Table> {
     vec![costs, sizes]
 }
 
-fn from_clones(container: &Container, mut add: impl FnMut(&str, f64)) {
+fn from_clones(container: &Container, standby: bool, mut add: impl FnMut(&str, f64)) {
     container.cli();
     meter::let_files_settle();
     let config = format!(
-        "[functions.f]\nbundle = {:?}\nready = '{PATH}'\nwarm_up = 20\nidle = '1s'",
+        "[functions.f]\nbundle = {:?}\nready = '{PATH}'\nwarm_up = 20\nidle = '1s'\nstandby = {standby}",
         container.bundle()
     );
     let host = FunctionHost::with_config(Namespace::create(), Rootfs::system(), &config);
@@ -82,8 +84,15 @@ fn from_clones(container: &Container, mut add: impl FnMut(&str, f64)) {
     ask();
     for _ in 0..meter::rounds() {
         sleep(REST);
-        assert!(host.monitors().is_empty());
-        add("At zero instances", meter::measure(&mut ask).1.amount);
+        assert_eq!(host.monitors().len(), usize::from(standby));
+        add(
+            if standby {
+                "From standby"
+            } else {
+                "At zero instances"
+            },
+            meter::measure(&mut ask).1.amount,
+        );
         (0..5).for_each(|_| ask());
         add("Warm", meter::measure(&mut ask).1.amount);
     }

@@ -30,18 +30,24 @@ complete_for zsh zsh/site-functions/_runxc
 
 name=runxc-$version-x86_64
 cp --archive "$prefix" "$work/$name"
-install xtask/dist/install.sh "$work/$name"
+install xtask/dist/install{,-node}.sh "$work/$name"
+put "$work/$name" xtask/dist/Containerfile
 tar --create --gzip --file "$out/$name.tar.gz" --directory "$work" --owner 0 --group 0 --sort name "$name"
 
 root=$work/debian
 mkdir -p "$root/DEBIAN" "$root/etc/containers/containers.conf.d"
 mv "$prefix" "$root/usr"
-mv "$root/usr/share/zsh/site-functions" "$root/usr/share/zsh/vendor-completions"
 # Unlike a configuration file, a link goes when the package is removed.
 ln -s /usr/share/runxc/engines/podman.conf "$root/etc/containers/containers.conf.d/50-runxc.conf"
+
+cp --archive "$root" "$work/rpm"
+rmdir "$work/rpm/DEBIAN"
+rpmbuild --quiet -bb --buildroot "$work/rpm" --define "_topdir $work/rpmbuild" --define "_rpmdir $out" \
+	--define "version $version" xtask/dist/runxc.spec >&2
+
+mv "$root/usr/share/zsh/site-functions" "$root/usr/share/zsh/vendor-completions"
 install xtask/dist/postrm.sh "$root/DEBIAN/postrm"
-glibc=$(objdump --dynamic-syms "$root"/usr/bin/* | grep -v '^[0-9a-f]*  w' | grep -o 'GLIBC_[0-9.]*' | sort --version-sort | tail -n 1)
 size=$(du --summarize --block-size=1K --apparent-size "$root/usr" | cut -f 1)
-sed "s/@VERSION@/$version/; s/@GLIBC@/${glibc#GLIBC_}/; s/@SIZE@/$size/" xtask/dist/control >"$root/DEBIAN/control"
+sed "s/@VERSION@/$version/; s/@SIZE@/$size/" xtask/dist/control >"$root/DEBIAN/control"
 (cd "$root" && find usr -type f -print0 | sort --zero-terminated | xargs --null md5sum >DEBIAN/md5sums)
 dpkg-deb --root-owner-group -Zgzip --build "$root" "$out/runxc_${version}_amd64.deb"

@@ -66,7 +66,13 @@ fn with_kernel(prefix: &Path, work: impl FnOnce() -> Result<()>) -> Result<()> {
 fn install_programs(prefix: &Path, profile: &str, selection: &[&str]) -> Result<()> {
     let _lock = files::lock(&paths::target("stage.lock"))?;
     let build = [&["build", "--bins", "--profile", profile], selection].concat();
-    for program in executables(&build, "bin", &[])? {
+    let mut command = cargo();
+    if profile == "release" {
+        link_statically(&mut command)?;
+    }
+    for program in built_by(command.args(build).arg(JSON), |it| {
+        it["target"]["kind"][0] == "bin"
+    })? {
         let name = program.file_name().context("cargo named no file")?;
         files::copy(&program, &prefix.join("bin").join(name), 0o755)?;
     }
@@ -86,6 +92,28 @@ fn install_programs(prefix: &Path, profile: &str, selection: &[&str]) -> Result<
     for init in executables(&build, "bin", &STATIC_LINKING)? {
         files::copy(&init, &prefix.join("lib/runxc/guest-init"), 0o755)?;
     }
+    Ok(())
+}
+
+/// Then the programs run on a host whose glibc is older than this machine's.
+fn link_statically(cargo: &mut Command) -> Result<()> {
+    for (crate_name, library) in [("LIBSECCOMP", "libseccomp.a"), ("LIBCAPNG", "libcap-ng.a")] {
+        let path = Command::new("gcc")
+            .arg(format!("-print-file-name={library}"))
+            .read()?;
+        let dir = Path::new(path.trim())
+            .parent()
+            .filter(|dir| dir.is_absolute());
+        let dir =
+            dir.with_context(|| format!("a release is linked statically, and needs {library}"))?;
+        cargo
+            .env(format!("{crate_name}_LINK_TYPE"), "static")
+            .env(format!("{crate_name}_LIB_PATH"), dir);
+    }
+    cargo.env(
+        "RUSTC_WORKSPACE_WRAPPER",
+        paths::checkout().join("xtask/src/link-statically.sh"),
+    );
     Ok(())
 }
 

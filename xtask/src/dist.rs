@@ -1,4 +1,4 @@
-//! `cargo xtask dist`: a Debian package and a tarball, with the same files.
+//! `cargo xtask dist`: a Debian package, an RPM and a tarball, with the same files.
 
 use std::path::Path;
 use std::process::Command;
@@ -10,11 +10,7 @@ use crate::command::{Run, cargo};
 use crate::packages::{self, Need};
 use crate::{build, files, paths};
 
-const NEEDS: &[Need] = &[
-    ("dpkg", "dpkg-deb"),
-    ("binutils", "objdump"),
-    ("gzip", "gzip"),
-];
+const NEEDS: &[Need] = &[("dpkg", "dpkg-deb"), ("rpm", "rpmbuild"), ("gzip", "gzip")];
 
 pub fn run() -> Result<()> {
     packages::require(NEEDS)?;

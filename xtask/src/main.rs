@@ -30,7 +30,7 @@ enum Task {
     Host(host::Job),
     /// Run the benchmarks, and write their results to target/bench
     Bench(bench::Options),
-    /// Make a Debian package and a tarball in target/dist
+    /// Make a Debian package, an RPM and a tarball in target/dist
     Dist,
     /// Build the guest kernel, or work on its patch series
     #[command(subcommand)]

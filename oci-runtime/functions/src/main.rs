@@ -50,6 +50,9 @@ struct Serve {
 }
 
 fn main() -> ExitCode {
+    if cfg!(target_feature = "crt-static") {
+        runxc_sys::use_built_in_name_services();
+    }
     match run(parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -30,7 +30,7 @@ pub use runxc_network::localhost::PortForwarder;
 pub use runxc_protocol::{Bytes, ProcessInfo, Stats};
 pub use runxc_sandbox::{
     BootTemplates, Budget, CLONE_NAME, CgroupManager, Launch, OOM_NOTICE, Pass, ProxyIo, Report,
-    Sandbox, SavedLayer, SendOptions, Strategy, Template, TemplateInfo, TemplateOptions,
+    Sandbox, SavedLayer, SendOptions, Standby, Strategy, Template, TemplateInfo, TemplateOptions,
     TemplateVm, fork_helper,
 };
 pub use runxc_spec::{OCI_VERSION, ProcessSpec, Settings, State, User, features, parse_size};

@@ -150,9 +150,9 @@ impl Mirror {
             network
                 .routes
                 .extend(access.iter().flat_map(|a| a.guest_routes(&link.name)));
-            let loopback =
-                Loopback::new(&interface).filter(|_| wants_access && network.interfaces.is_empty());
-            if let Some((route, neighbour)) =
+            let mut loopback = Loopback::all(&interface);
+            loopback.retain(|_| wants_access && network.interfaces.is_empty());
+            for (route, neighbour) in
                 port.lead_loopback_here(&mut self.socket, loopback, &link.name)
             {
                 network.routes.push(route);

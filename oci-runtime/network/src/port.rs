@@ -21,8 +21,8 @@ pub struct Port {
     inbound: Filters,
     outbound: Filters,
     access: Option<Access>,
-    /// With the filters of `lo`.
-    loopback: Option<(Loopback, Filters)>,
+    loopback: Vec<Loopback>,
+    has_loopback: bool,
 }
 
 fn filter_failure(name: &str) -> String {
@@ -57,35 +57,31 @@ impl Port {
             inbound,
             outbound,
             access: None,
-            loopback: None,
+            loopback: Vec::new(),
+            has_loopback: false,
         })
     }
 
-    /// Call it before [`update`](Self::update). Returns the guest's way back.
+    /// Call it before [`update`](Self::update). Returns the guest's ways back.
     pub fn lead_loopback_here(
         &mut self,
         socket: &mut Socket,
-        wanted: Option<Loopback>,
+        wanted: Vec<Loopback>,
         name: &str,
-    ) -> Option<(Route, Neighbour)> {
-        if self.loopback.as_ref().map(|(now, _)| now) != wanted.as_ref() {
-            if self.loopback.take().is_some() {
-                // At the latest they go with the namespace.
-                let _ = tc::remove_all(socket, LOOPBACK_INDEX);
-            }
-            // On a host without act_pedit the filters stay empty, and are not tried again.
-            self.loopback = wanted.and_then(|loopback| {
-                let mut filters = Filters::new(socket, LOOPBACK_INDEX).ok()?;
-                let _ = filters.set(socket, vec![loopback.rule_of_loopback(self.tap.index)]);
-                Some((loopback, filters))
-            });
+    ) -> Vec<(Route, Neighbour)> {
+        if self.loopback != wanted {
+            let rules = wanted.iter().map(|it| it.rule_of_loopback(self.tap.index));
+            let set = Filters::new(socket, LOOPBACK_INDEX)
+                .and_then(|mut lo| lo.set(socket, rules.collect()));
+            // A host without act_pedit does without. Trying again would be a change, and bring another try.
+            (self.loopback, self.has_loopback) = (wanted, set.is_ok());
         }
-        Some(self.working_loopback()?.for_guest(name, self.tap.mac?))
+        let way_back = |it: &Loopback| Some(it.for_guest(name, self.tap.mac?));
+        self.working_loopback().filter_map(way_back).collect()
     }
 
-    fn working_loopback(&self) -> Option<&Loopback> {
-        let (loopback, filters) = self.loopback.as_ref()?;
-        (!filters.is_empty()).then_some(loopback)
+    fn working_loopback(&self) -> impl Iterator<Item = &Loopback> {
+        self.loopback.iter().filter(|_| self.has_loopback)
     }
 
     pub fn update(

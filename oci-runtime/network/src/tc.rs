@@ -196,10 +196,6 @@ impl Filters {
         Ok(Self { index, rules, bank })
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.rules.is_empty()
-    }
-
     pub fn set(&mut self, socket: &mut Socket, rules: Vec<Rule>) -> io::Result<()> {
         if rules == self.rules {
             return Ok(());

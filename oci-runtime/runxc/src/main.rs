@@ -31,6 +31,9 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
+    if cfg!(target_feature = "crt-static") {
+        runxc_sys::use_built_in_name_services();
+    }
     let cli = Cli::parse();
     let command = match cli.command {
         Some(command) if !cli.version => command,

@@ -37,5 +37,5 @@ pub use proxy::{
 pub use sandbox::{Member, Sandbox, SandboxRecord, kill_and_wait};
 pub use save::Suspended;
 pub use setup::SetupChannel;
-pub use template::{SavedLayer, Template, TemplateOptions};
+pub use template::{SavedLayer, Standby, Template, TemplateOptions};
 pub use volumes::{CommonVolume, Mapped};

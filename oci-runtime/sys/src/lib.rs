@@ -59,3 +59,18 @@ pub fn sealed_memory(name: &str, size: usize) -> io::Result<File> {
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// For a program that is linked statically. It cannot load the host's name service modules safely,
+/// so it keeps to the two that glibc has built in. Call it before starting a thread.
+pub fn use_built_in_name_services() {
+    unsafe extern "C" {
+        fn __nss_configure_lookup(
+            database: *const libc::c_char,
+            services: *const libc::c_char,
+        ) -> i32;
+    }
+    for (database, services) in [(c"hosts", c"files dns"), (c"passwd", c"files")] {
+        // SAFETY: both are C strings. It fails only for a database that glibc does not know.
+        unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+    }
+}

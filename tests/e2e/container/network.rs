@@ -189,7 +189,7 @@ fn a_rootless_engine_can_connect_from_inside_the_namespace(runtime: Runtime) {
     );
     container.command(&["start"]).run().ok();
     wait_until("the server", || running.stdout().contains("ready"));
-    for address in ["10.0.2.100", "127.0.0.1", "[::1]"] {
+    for address in ["10.0.2.100", "127.0.0.1", "[::1]", "[2001:db8::100]"] {
         let fetch = format!("busybox wget -q -O - http://{address}/page | wc -l");
         assert_eq!(inside(&fetch), "50000", "{address}");
     }

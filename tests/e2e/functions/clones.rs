@@ -34,6 +34,32 @@ fn twenty_clones_share_nothing_but_their_template() {
 }
 
 #[test]
+fn a_clone_on_standby_serves_the_next_request_unless_it_has_died() {
+    let host = FunctionHost::start(&[("f", "fresh = true; standby = true; ready = '/visit'")]);
+    let mut used = Vec::new();
+    for is_killed in [false, true, false] {
+        wait_until(
+            "one on standby",
+            || matches!(host.monitors()[..], [only] if !used.contains(&only)),
+        );
+        used.extend(host.monitors());
+        thread::sleep(Duration::from_secs(2));
+        assert_eq!(host.metric("instances"), 0.0);
+        if is_killed {
+            runxc_tests::signal(host.monitors()[0], rustix::process::Signal::KILL);
+            wait_until("its end", || host.monitors().is_empty());
+        }
+        let (before, answer) = (now(), host.ok("/f/visit"));
+        let time: u64 = answer.rsplit(' ').next().unwrap().parse().unwrap();
+        assert!(answer.starts_with("2 2 ") && time + 1 >= before, "{answer}");
+        // It was that clone which served, because it has now gone.
+        wait_until("its end", || {
+            !host.monitors().contains(used.last().unwrap())
+        });
+    }
+}
+
+#[test]
 fn each_clone_on_a_bridge_has_its_own_address() {
     let network = Namespace::create();
     let bridge = "link add br0 type bridge\naddress add 10.9.0.1/24 dev br0\nlink set br0 up\n";

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Usage: clean_root.sh deb|tarball|cargo INPUTS RING WORK, in the checkout and in namespaces of its
+# Usage: clean_root.sh deb|rpm|tarball|node|cargo INPUTS RING WORK, in the checkout and in namespaces of its
 # own. Enters a throw-away copy of the clean Debian, and runs user.sh there.
 set -euo pipefail
 how=$1 inputs=$2 ring=$3 work=$4

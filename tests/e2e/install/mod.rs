@@ -33,6 +33,18 @@ fn from_the_tarball() {
 
 #[test]
 #[ignore = "long"]
+fn from_the_rpm() {
+    install("rpm");
+}
+
+#[test]
+#[ignore = "long"]
+fn as_the_daemon_set_does() {
+    install("node");
+}
+
+#[test]
+#[ignore = "long"]
 fn with_cargo() {
     install("cargo");
 }

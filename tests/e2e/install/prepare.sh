@@ -6,10 +6,10 @@ checkout=$(cd "$(dirname "$0")/../../.." && pwd)
 # Left to find the source as they would for a user, the builds find the kernel in the cache.
 unset RUNXC_KERNEL_SOURCE
 
-root=$RUNXC_CACHE/clean-debian
+root=$RUNXC_CACHE/clean-debian-2
 if [ ! -e "$root" ]; then
 	rm -rf "$root.partial"
-	mmdebstrap --quiet --variant=apt --include=podman \
+	mmdebstrap --quiet --variant=apt --include=containerd,podman,rpm \
 		"$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)" "$root.partial"
 	mv "$root.partial" "$root"
 fi

@@ -34,6 +34,23 @@ deb)
 	dpkg --purge runxc
 	left_nothing
 	;;
+rpm)
+	# Debian's rpm has no record of /bin/sh.
+	rpm --dbpath /tmp/rpmdb --force-debian --nodeps --install runxc-*.rpm
+	is_documented /usr
+	if ldd /usr/bin/runxc{,-fn} /usr/bin/containerd-shim-runxc-v2 | grep -F libc.so; then exit 1; fi
+	runs_in_ring_0 runxc
+	rpm --dbpath /tmp/rpmdb --force-debian --erase runxc
+	left_nothing
+	;;
+node)
+	tar --extract --file runxc-*.tar.gz
+	for _ in first again; do
+		runxc-*/install-node.sh
+		[ "$(containerd config dump | grep -cE 'runtime_type = "io.containerd.runx?c.v2"')" = 2 ]
+	done
+	command -v containerd-shim-runxc-v2
+	;;
 tarball)
 	tar --extract --file runxc-*.tar.gz
 	(cd runxc-*/ && ./install.sh)

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 
-use runxc_lifecycle::{Bridge, Sandbox, Template};
+use runxc_lifecycle::{Bridge, Sandbox, Standby, Template};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::{AbortHandle, spawn_blocking};
 
@@ -30,6 +30,8 @@ pub struct Pool {
     slots: Arc<Semaphore>,
     /// Those that take further requests.
     members: Mutex<Vec<Member>>,
+    /// It takes no slot until it runs.
+    standby: Mutex<Option<Standby>>,
     is_closed: AtomicBool,
 }
 
@@ -72,7 +74,8 @@ impl Pool {
         log: Arc<Log>,
     ) -> Arc<Self> {
         let [each, most] = [function.concurrency, function.max_instances].map(|n| n.get());
-        Arc::new(Self {
+        let pool = Arc::new(Self {
+            standby: Mutex::default(),
             places: Arc::new(Semaphore::new(usize::from(each) * usize::from(most))),
             slots: Arc::new(Semaphore::new(most.into())),
             members: Mutex::default(),
@@ -83,7 +86,19 @@ impl Pool {
             bridge,
             counters,
             log,
-        })
+        });
+        let new = pool.clone();
+        spawn_blocking(move || new.prepare_standby());
+        pool
+    }
+
+    /// When a clone ends, and not when it starts, so that this holds no request up.
+    fn prepare_standby(&self) {
+        let mut standby = lock(&self.standby);
+        if self.function.standby && standby.is_none() && !self.is_closed.load(Relaxed) {
+            // The next request meets the same failure, and reports it.
+            *standby = self.template.prepare().ok();
+        }
     }
 
     /// Waits in the queue, if that has room.
@@ -173,8 +188,11 @@ impl Pool {
                 pool.log
                     .say(format_args!("{}: a clone is lost: {reason}", pool.name));
             }
+            pool.prepare_standby();
         };
-        let spawned = self.template.spawn(self.bridge.as_ref(), on_end);
+        let standby = lock(&self.standby).take().filter(Standby::is_alive);
+        let clone = standby.map_or_else(|| self.template.prepare(), Ok);
+        let spawned = clone.and_then(|it| self.template.wake(it, self.bridge.as_ref(), on_end));
         match spawned {
             Ok(_) => (self.counters.start_time).observe(start.elapsed().as_secs_f64()),
             Err(_) if self.template.is_lost() => LOST.notify_one(),

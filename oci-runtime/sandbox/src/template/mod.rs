@@ -40,6 +40,15 @@ pub struct Template {
     log: Option<OnOutput>,
 }
 
+/// A clone whose guest has yet to run. It is killed when dropped.
+pub struct Standby(Sandbox, Arc<Client>);
+
+impl Standby {
+    pub fn is_alive(&self) -> bool {
+        self.0.check_alive().is_ok()
+    }
+}
+
 /// The bytes that the host writes to a private root.
 const MOUNT_POINTS: u64 = 1 << 20;
 
@@ -182,8 +191,22 @@ impl Template {
         bridge: Option<&Arc<Bridge>>,
         on_end: impl FnOnce(String) + Send + 'static,
     ) -> Result<Sandbox> {
-        let (mut sandbox, monitor) = self.start_sandbox()?;
-        sandbox.load()?;
+        self.wake(self.prepare()?, bridge, on_end)
+    }
+
+    /// The larger part of a [`spawn`](Self::spawn), which can be done before the clone is needed.
+    pub fn prepare(&self) -> Result<Standby> {
+        let (sandbox, monitor) = self.start_sandbox()?;
+        sandbox.load().map(|()| Standby(sandbox, monitor))
+    }
+
+    /// The rest of it.
+    pub fn wake(
+        self: &Arc<Self>,
+        Standby(mut sandbox, monitor): Standby,
+        bridge: Option<&Arc<Bridge>>,
+        on_end: impl FnOnce(String) + Send + 'static,
+    ) -> Result<Sandbox> {
         monitor.resume()?;
         sandbox.network = join(&monitor, bridge)?;
         let stem = self.guest.hostname.as_deref().unwrap_or(CLONE_NAME);
