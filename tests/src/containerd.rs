@@ -1,6 +1,7 @@
 //! A containerd of its own, with CNI, in a network namespace of its own.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -57,6 +58,8 @@ impl Containerd {
             network: Namespace::create(),
             dir: scratch(),
         };
+        // As /run/containerd does, it lets the root of a pod's user namespace through.
+        fs::set_permissions(this.dir(), fs::Permissions::from_mode(0o711)).unwrap();
         let (dir, image) = (this.dir().display(), Self::IMAGE);
         let [cri, images] = Self::cri_tables();
         let (snippet, last_tables) = match Self::is_version_2() {

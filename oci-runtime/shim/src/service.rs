@@ -270,8 +270,9 @@ impl containerd_shim::Task for Api {
             let (state, exec_id) = (process.state(), process.exec_id.clone());
             let details = (!exec_id.is_empty()).then(|| message!(ProcessDetails { exec_id }));
             let info = details.and_then(|details| convert_to_any(Box::new(details)).ok());
-            let is_live = state.pid != 0 && state.exit.is_none();
-            is_live.then(|| {
+            // At its start, containerd 2 deletes a task that lists no process, and loses its status.
+            let is_listed = state.pid != 0 && (state.exit.is_none() || process.exec_id.is_empty());
+            is_listed.then(|| {
                 message!(ProcessInfo {
                     pid: state.pid,
                     info: info.into()

@@ -132,7 +132,8 @@ impl Cluster {
             let has_failed = self.programs.iter_mut().any(|(_, it)| it.has_ended());
             assert!(
                 !has_failed && start.elapsed() < PATIENCE,
-                "{what}: {output}"
+                "{what}: {output}\n{}",
+                self.kubectl(&["events"]).run()
             );
             std::thread::sleep(Duration::from_secs(10));
         }

@@ -103,3 +103,19 @@ fn the_containers_of_a_pod_share_one_vm() {
     pod.remove(node);
     cri::assert_gone(node, &[&pod.id, &init, &web, &side, &again]);
 }
+
+#[test]
+fn a_pod_with_its_own_users_is_root_only_inside() {
+    if !Containerd::is_version_2() {
+        runxc_tests::skip!("it takes containerd 2; --on containerd-2 runs it");
+    }
+    let node = &Containerd::start();
+    let (pod, users) = Pod::with_own_users(node);
+    let id = pod.start(node, "main", "exec sleep 1d", &[users]);
+    assert_eq!(exec(node, &id, "touch /new; stat -c %u /bin /new"), "0\n0");
+    let mut owners =
+        sh("ps -o uid= $(cat /sys/fs/cgroup/k8s.io/$1/cgroup.procs) | sort -u | tr -d ' '");
+    assert_eq!(owners.arg(&pod.id).run().ok(), "100000");
+    pod.remove(node);
+    cri::assert_gone(node, &[&pod.id, &id]);
+}

@@ -81,8 +81,25 @@ impl Pod {
     }
 
     pub fn run_under(handler: &str, node: &Containerd, mib: u64) -> Self {
+        Self::run_with(handler, node, mib, Message::default())
+    }
+
+    /// As for `hostUsers: false`. Also returns the setting that each of its containers needs.
+    pub fn with_own_users(node: &Containerd) -> (Self, Message) {
+        let range = || {
+            Message::default()
+                .with_number(1, 100_000)
+                .with_number(3, 65_536)
+        };
+        let users =
+            Message::default().with(5, Message::default().with(2, range()).with(3, range()));
+        let setting = pid_namespace(Message(users.0.clone()));
+        (Self::run_with("runxc", node, 256, users), setting)
+    }
+
+    fn run_with(handler: &str, node: &Containerd, mib: u64, namespaces: Message) -> Self {
         let name = unique_name();
-        let own_pids = Message::default().with_number(2, OWN_NAMESPACE);
+        let own_pids = namespaces.with_number(2, OWN_NAMESPACE);
         let size = memory(mib).with_number(1, 100_000).with_number(2, 100_000);
         let linux = Message::default().with(2, of(own_pids)).with(5, size);
         let config = of(of(&name).with(2, &name).with(3, "test"))
