@@ -10,6 +10,8 @@ use tempfile::TempDir;
 use crate::process::clean_up;
 use crate::{Namespace, Run, Running, checkout, json, scratch, sh, wait_until};
 
+const SHIM: &str = "containerd-shim-runxc-v2";
+
 /// Dropping it removes its tasks.
 pub struct Containerd {
     daemon: Option<Running>,
@@ -73,6 +75,7 @@ impl Containerd {
             ),
         };
         let snippet = fs::read_to_string(checkout().join("xtask/dist/engines").join(snippet));
+        let shim = sh("command -v $1").arg(SHIM).run().ok();
         let settings = format!(
             r#"root = "{dir}/root"
 state = "{dir}/state"
@@ -88,7 +91,9 @@ conf_dir = "{dir}/cni"
 disable_apparmor = true
 netns_mounts_under_state_dir = true
 "#,
-            snippet.unwrap()
+            snippet
+                .unwrap()
+                .replace(&format!("/usr/bin/{SHIM}"), shim.trim())
         );
         let network = json!({"cniVersion": "0.4.0", "name": "test", "plugins": [{
             "type": "bridge", "bridge": "cni0", "isDefaultGateway": true,

@@ -30,7 +30,7 @@ esac
 { echo && sed -n '/^\[/,$p' "$snippet"; } >>$new
 # A file that names one runtime may lose the default one.
 if ! knows $new runc; then
-	sed -n '/^\[\|^runtime_type/s/runxc/runc/p' "$snippet" >>$new
+	sed -n '/^\[\|^runtime_type/{s/runxc/runc/;p}' "$snippet" >>$new
 fi
 knows $new runxc
 [ ! -e $config ] || cp -p $config $config.before-runxc

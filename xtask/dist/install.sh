@@ -44,7 +44,7 @@ for file in $files; do
 	claim "$prefix/$file"
 	cp --remove-destination "$file" "$prefix/$file"
 done
-sed -i "s|/usr/bin/runxc|$prefix/bin/runxc|" "$prefix"/share/runxc/engines/*
+sed -i "s|/usr/bin/\([a-z-]*runxc\)|$prefix/bin/\1|" "$prefix"/share/runxc/engines/*
 sed -i "s|/usr/|$prefix/|" "$prefix/lib/systemd/system/runxc-fn.service"
 claim "$drop_ins/50-runxc.conf"
 ln -sf "$prefix/share/runxc/engines/podman.conf" "$drop_ins/50-runxc.conf"

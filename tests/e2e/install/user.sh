@@ -13,6 +13,7 @@ is_documented() {
 	grep --quiet kernel "$1/share/bash-completion/completions/runxc"
 	grep --quiet '==== virtiofsd' "$1/share/doc/runxc/licences/crates.txt"
 	grep --quiet "\"$1/bin/runxc\"" "$1/share/runxc/engines/docker.json"
+	grep --quiet "\"$1/bin/containerd-shim-runxc-v2\"" "$1/share/runxc/engines/containerd-2.toml"
 	grep --quiet CONFIG_XLIBOS=y "$1/lib/runxc/kernels/default/config"
 	test -e "$1/share/runxc/xlibos-patches/series"
 }
