@@ -1,6 +1,7 @@
 //! Containers that are driven through podman.
 
 use std::process::Command;
+use std::sync::Once;
 
 use crate::process::clean_up;
 use crate::{Output, Run, Runtime, unique_name};
@@ -10,8 +11,15 @@ use crate::{Output, Run, Runtime, unique_name};
 pub struct Podman(pub Runtime);
 
 impl Podman {
+    /// All podmans share one file of locks, and one fails if two of them make it at once.
+    pub fn make_locks() {
+        static MADE: Once = Once::new();
+        MADE.call_once(|| drop(Command::new("podman").arg("ps").run().ok()));
+    }
+
     /// `podman --runtime RUNTIME ARGS...`
     pub fn command(self, args: &[&str]) -> Command {
+        Self::make_locks();
         let mut podman = Command::new("podman");
         podman.args(["--runtime", self.0.name()]).args(args);
         podman

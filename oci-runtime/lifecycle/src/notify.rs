@@ -17,16 +17,15 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{self, SocketAddrUnix};
 
 use crate::container::Container;
-use crate::store::StateDir;
+use crate::store::{NOTIFY_SOCKET, StateDir};
 
 const PLACE: &str = "/run/notify";
-pub const SOCKET: &str = "notify.sock";
 const BARRIER_LIMIT: Duration = Duration::from_secs(30);
 
 /// Adds the volume and the variable that lead to the socket.
 pub fn add_socket(plan: &mut Plan, dir: &StateDir) {
     plan.add_read_only_volume(dir.notify_dir(), PLACE);
-    let variable = format!("NOTIFY_SOCKET={PLACE}/{SOCKET}");
+    let variable = format!("NOTIFY_SOCKET={PLACE}/{NOTIFY_SOCKET}");
     plan.guest.process.env.push(variable.into_bytes().into());
 }
 
@@ -57,7 +56,7 @@ impl Container {
             return Ok(None);
         }
         let open = || {
-            let (socket, path) = (UnixDatagram::unbound()?, dir.join(SOCKET));
+            let (socket, path) = (UnixDatagram::unbound()?, dir.join(NOTIFY_SOCKET));
             with_address(&path, |address| net::bind(&socket, address))?;
             fs::set_permissions(&path, Permissions::from_mode(0o777))?;
             let address = match manager.as_bytes() {

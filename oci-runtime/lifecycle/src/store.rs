@@ -27,6 +27,7 @@ pub const VERSION: u32 = 1;
 const RECORD: &str = "state.json";
 const STAGED: &str = "state.new";
 const CONFIG: &str = "config.json";
+pub const NOTIFY_SOCKET: &str = "notify.sock";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
@@ -213,7 +214,7 @@ impl StateDir {
         for path in [
             self.monitor_socket(),
             self.network_socket(),
-            self.notify_dir().join(crate::notify::SOCKET),
+            self.notify_dir().join(NOTIFY_SOCKET),
         ]
         .iter()
         .chain(&files)

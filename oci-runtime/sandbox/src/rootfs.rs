@@ -19,9 +19,7 @@ use rustix::fs::{AtFlags, Mode, StatxFlags, fstat, statx};
 use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, mount_change};
 
-use crate::volumes::Mapped;
-
-pub const INERT: u64 = libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOSUID;
+use crate::volumes::{INERT, Mapped};
 
 /// Detached copies of the root and of each volume.
 pub struct Sources {

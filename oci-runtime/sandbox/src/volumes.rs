@@ -13,7 +13,8 @@ use runxc_sys::mount::{self, Depth};
 use serde::{Deserialize, Serialize};
 
 use crate::namespaces::map_text;
-use crate::rootfs::INERT;
+
+pub const INERT: u64 = libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOSUID;
 
 /// The volumes whose IDs are mapped, in their order. That takes root of the host, so it is done
 /// before the container's user namespace is entered.

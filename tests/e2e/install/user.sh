@@ -47,7 +47,7 @@ rpm)
 node)
 	tar --extract --file runxc-*.tar.gz
 	for _ in first again; do
-		runxc-*/install-node.sh
+		(cd runxc-*/ && ./install-node.sh)
 		[ "$(containerd config dump | grep -cE 'runtime_type = "io.containerd.runx?c.v2"')" = 2 ]
 	done
 	command -v containerd-shim-runxc-v2

@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use runxc_tests::workloads::Connection;
 use runxc_tests::{
-    Container, Hosts, Output, Run, checkout, is_installed, json, missing, scratch, unique_name,
-    wait_until,
+    Container, Hosts, Output, Podman, Run, checkout, is_installed, json, missing, scratch,
+    unique_name, wait_until,
 };
 use tempfile::TempDir;
 
@@ -28,6 +28,7 @@ struct Podmans {
 
 impl Podmans {
     fn new() -> Self {
+        Podman::make_locks();
         let (dirs, network) = ([(); 2].map(|()| scratch()), unique_name());
         let addresses = json!({"type": "host-local", "ranges": [[{"subnet": "10.0.0.0/24", "rangeStart": "10.0.0.100"}]]});
         let bridge = json!({"type": "bridge", "bridge": "br0", "mtu": 1450, "ipam": addresses, "capabilities": {"ips": true}});
