@@ -36,6 +36,20 @@ fn an_idle_sandbox_has_no_process_until_its_next_request() {
 }
 
 #[test]
+fn a_request_that_makes_its_time_run_out_is_still_answered() {
+    let host = SandboxHost::start("", "");
+    let now = || json!({"timeout": 0});
+    for _ in 0..5 {
+        host.create(now());
+        let parent = host.create(json!({}));
+        let children = host.ask(&parent, "fork", now()).json(201);
+        assert!(children[0]["sandbox"].is_object(), "{children}");
+        host.ask(&parent, "timeout", now()).text(204);
+        wait_until("all three to time out", || host.list().is_empty());
+    }
+}
+
+#[test]
 fn a_sandbox_whose_vm_dies_goes_back_to_its_last_pause_or_is_gone() {
     let host = SandboxHost::start("", "");
     let (kept, _lost) = (host.create(json!({})), host.create(json!({})));

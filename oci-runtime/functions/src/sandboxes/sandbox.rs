@@ -32,6 +32,8 @@ pub struct Sandbox {
     last_request: Mutex<Instant>,
     /// Tells its supervisor to look again.
     pub changed: Notify,
+    /// Its time cannot run out before this.
+    pub started: CancellationToken,
     pub killed: CancellationToken,
 }
 
@@ -84,6 +86,10 @@ impl Sandbox {
     ) -> Arc<Self> {
         let (base, saved) = (Some(base), is_saved.then(|| stack.clone()));
         let ceiling = host.templates.keys_of(&record.template).egress.clone();
+        let started = CancellationToken::new();
+        if is_saved {
+            started.cancel();
+        }
         Arc::new(Self {
             gate: Gate::new(ceiling, record.rules.clone(), learned),
             record: Mutex::new(record),
@@ -93,6 +99,7 @@ impl Sandbox {
             requests: [(); 2].map(|()| Arc::new(Semaphore::new(MAX_REQUESTS))),
             last_request: Mutex::new(Instant::now()),
             changed: Notify::new(),
+            started,
             killed: CancellationToken::new(),
             id,
         })
@@ -139,7 +146,8 @@ impl Sandbox {
             drop(storage);
             sandbox.changed.notify_one();
             sandbox.host.layers.collect();
-            is_there().and(result)
+            // A kill explains a failure. It does not undo a change, which may be what led to it.
+            result.or_else(|error| is_there().and(Err(error)))
         })
         .await
     }
@@ -153,6 +161,7 @@ impl Sandbox {
                 None => it.wake(storage).map(drop),
             };
             let started = sandbox.change(start).await;
+            sandbox.started.cancel();
             if started.is_err() {
                 // The first failure is the one to report.
                 let _ = sandbox.kill().await;

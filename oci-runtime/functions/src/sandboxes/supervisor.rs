@@ -19,6 +19,7 @@ const RETRY: Duration = Duration::from_secs(10);
 pub async fn run(sandbox: Arc<Sandbox>) {
     let mut keys = sandbox.host.templates.keys.subscribe();
     let watch = async {
+        sandbox.started.cancelled().await;
         loop {
             let deadline = lock(&sandbox.record).deadline();
             let vm = sandbox.vm();
