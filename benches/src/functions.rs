@@ -93,8 +93,10 @@ fn from_clones(container: &Container, standby: bool, mut add: impl FnMut(&str, f
             },
             meter::measure(&mut ask).1.amount,
         );
-        (0..5).for_each(|_| ask());
-        add("Warm", meter::measure(&mut ask).1.amount);
+        if !standby {
+            (0..5).for_each(|_| ask());
+            add("Warm", meter::measure(&mut ask).1.amount);
+        }
     }
 }
 

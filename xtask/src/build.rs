@@ -70,9 +70,7 @@ fn install_programs(prefix: &Path, profile: &str, selection: &[&str]) -> Result<
     if profile == "release" {
         link_statically(&mut command)?;
     }
-    for program in built_by(command.args(build).arg(JSON), |it| {
-        it["target"]["kind"][0] == "bin"
-    })? {
+    for program in built_of_kind(command.args(build).arg(JSON), "bin")? {
         let name = program.file_name().context("cargo named no file")?;
         files::copy(&program, &prefix.join("bin").join(name), 0o755)?;
     }
@@ -119,9 +117,11 @@ fn link_statically(cargo: &mut Command) -> Result<()> {
 
 /// Runs cargo and returns the executables of one kind that it built.
 pub fn executables(args: &[&str], kind: &str, last_args: &[&str]) -> Result<Vec<PathBuf>> {
-    let mut cargo = cargo();
-    cargo.args(args).arg(JSON).args(last_args);
-    built_by(&mut cargo, |message| message["target"]["kind"][0] == kind)
+    built_of_kind(cargo().args(args).arg(JSON).args(last_args), kind)
+}
+
+fn built_of_kind(cargo: &mut Command, kind: &str) -> Result<Vec<PathBuf>> {
+    built_by(cargo, |message| message["target"]["kind"][0] == kind)
 }
 
 /// Runs a `cargo test --no-run`, and returns the programs that it would have run.

@@ -80,12 +80,19 @@ pub fn leads_out(socket: &mut Socket, address: Ipv4Addr) -> io::Result<bool> {
 }
 
 pub fn default_via(gateway: Ipv4Addr, interface: &str) -> Route {
+    let mut route = direct(Ipv4Addr::UNSPECIFIED.into(), 0, interface);
+    route.next_hops[0].gateway = Some(gateway.into());
+    route
+}
+
+/// A route of the main table that has no gateway.
+pub fn direct(destination: IpAddr, prefix_len: u8, interface: &str) -> Route {
     Route {
-        destination: Ipv4Addr::UNSPECIFIED.into(),
-        prefix_len: 0,
+        destination,
+        prefix_len,
         next_hops: vec![NextHop {
             interface: interface.into(),
-            gateway: Some(gateway.into()),
+            gateway: None,
             on_link: false,
             hops: 0,
         }],

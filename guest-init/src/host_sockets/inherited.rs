@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use runxc_netlink::{Socket, link, route};
-use runxc_protocol::{Caller, NextHop, Route};
+use runxc_protocol::{Caller, Route};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
@@ -111,17 +111,11 @@ fn make_all_addresses_local() -> Result<()> {
         Ipv4Addr::UNSPECIFIED.into(),
         IpAddr::from(Ipv6Addr::UNSPECIFIED),
     ] {
-        let usual = route::default_via(Ipv4Addr::LOCALHOST, "lo");
         let local = Route {
-            destination,
-            next_hops: vec![NextHop {
-                gateway: None,
-                ..usual.next_hops[0].clone()
-            }],
             table: libc::RT_TABLE_LOCAL.into(),
             scope: libc::RT_SCOPE_HOST,
             kind: libc::RTN_LOCAL,
-            ..usual
+            ..route::direct(destination, 0, "lo")
         };
         socket.change(route::append(&local, &links)?)?;
     }

@@ -6,7 +6,7 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use runxc_protocol::{Address, Interface, Neighbour, NextHop, Route};
+use runxc_protocol::{Address, Interface, Neighbour, Route};
 
 use crate::filters::IPV6_SOURCE;
 use crate::tc::{Action, Class, Rewrite, Rule};
@@ -68,16 +68,9 @@ impl Loopback {
     /// The guest's way back. A frame for another MAC address than the tap's would be dropped.
     pub fn for_guest(&self, interface: &str, tap: [u8; 6]) -> (Route, Neighbour) {
         let (interface, address) = (interface.to_owned(), self.client.into());
-        let usual = runxc_netlink::route::default_via([0; 4].into(), &interface);
         let route = Route {
-            destination: address,
-            prefix_len: 128,
-            next_hops: vec![NextHop {
-                gateway: None,
-                ..usual.next_hops[0].clone()
-            }],
             table: libc::RT_TABLE_LOCAL.into(),
-            ..usual
+            ..runxc_netlink::route::direct(address, 128, &interface)
         };
         (
             route,

@@ -151,7 +151,8 @@ impl<'a> Buffers<'a> {
 }
 
 /// Makes a write go to the end of the file. RWF_APPEND would do that in one call, but the overlayfs
-/// of older hosts, such as Linux 6.1, ignores it and overwrites the file.
+/// of older hosts, such as Linux 6.1, ignores it and overwrites the file. No other write meets the
+/// flag: a file system has one at a time, and the guest holds the inode's lock for a copy.
 pub fn appending<T>(file: impl AsFd, write: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     let flags = fcntl_getfl(&file)?;
     fcntl_setfl(&file, flags | OFlags::APPEND)?;

@@ -92,7 +92,8 @@ impl Pool {
         pool
     }
 
-    /// When a clone ends, and not when it starts, so that this holds no request up.
+    /// When a clone ends, and not when it starts, so that this holds no request up. One that comes
+    /// meanwhile waits at the lock, for a clone that is nearer to ready than a new one.
     fn prepare_standby(&self) {
         let mut standby = lock(&self.standby);
         if self.function.standby && standby.is_none() && !self.is_closed.load(Relaxed) {

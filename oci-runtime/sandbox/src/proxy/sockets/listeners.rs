@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::thread;
 
 use runxc_protocol::{Caller, Datagram, Listener, MAX_DATAGRAM, Task, send};
-use runxc_sys::BACK_OFF;
+use runxc_sys::{BACK_OFF, checked};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, sockopt};
 
@@ -85,7 +85,7 @@ fn credentials(client: &OwnedFd) -> io::Result<libc::ucred> {
     let (mut len, place) = (size_of_val(&found) as libc::socklen_t, &raw mut found);
     let fd = client.as_raw_fd();
     // SAFETY: the kernel writes at most `len` bytes.
-    match unsafe {
+    checked(unsafe {
         libc::getsockopt(
             fd,
             libc::SOL_SOCKET,
@@ -93,8 +93,6 @@ fn credentials(client: &OwnedFd) -> io::Result<libc::ucred> {
             place.cast(),
             &mut len,
         )
-    } {
-        0 => Ok(found),
-        _ => Err(io::Error::last_os_error()),
-    }
+    })?;
+    Ok(found)
 }
