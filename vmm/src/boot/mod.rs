@@ -45,6 +45,8 @@ const PARAMETERS: &[&str] = &[
     "tsc=nowatchdog",
     // No device needs bounce buffers, which a VM above 4 GiB would fill with 64 MiB of zeros.
     "swiotlb=noforce",
+    // Unlike tmpfs, it can take over the initramfs's pages.
+    "rootfstype=ramfs",
 ];
 
 pub fn command_line(
@@ -56,15 +58,17 @@ pub fn command_line(
     // First, so that it also holds for the early console.
     let level = if verbose { "loglevel=7" } else { "quiet" };
     let mut line = format!("{level} {}", PARAMETERS.join(" "));
-    // Linux's own sizes would take 7 MiB of 2 GiB, all of it written at boot.
-    for (table, bytes_per_entry) in [
-        ("dhash", 32 << 10),
-        ("ihash", 64 << 10),
-        ("thash", 256 << 10),
+    // Linux's own sizes would take 8 MiB of 2 GiB, all of it written at boot.
+    for (parameter, bytes_per_entry) in [
+        ("dhash_entries", 32 << 10),
+        ("ihash_entries", 64 << 10),
+        ("thash_entries", 256 << 10),
+        // Linux then allows eight connections for each, which is its usual limit at 2 GiB.
+        ("nf_conntrack.hashsize", 256 << 10),
     ] {
         // Linux would round up.
         let entries = 1u64 << (memory / bytes_per_entry).max(1024).ilog2();
-        line += &format!(" {table}_entries={entries}");
+        line += &format!(" {parameter}={entries}");
     }
     for index in 0..devices {
         let (address, irq) = (virtio_address(index), virtio_irq(index));
