@@ -3,7 +3,8 @@
 //! QEMU drops its translation of an instruction just before a write to it, not after. Another CPU
 //! can translate the old bytes in between, and Linux, which patches code by way of a breakpoint,
 //! then dies on one that is no longer there. It patches the scheduler for its first VM and first
-//! CPU limit, and again after the last. So the testbed boots on one CPU, and keeps one of each.
+//! CPU limit, and KVM for its first vCPU without an APIC, such as `runxc check` makes. It does so
+//! again after the last. So the testbed boots on one CPU, and keeps one of each.
 
 use std::fs;
 use std::path::Path;
@@ -11,8 +12,8 @@ use std::path::Path;
 use anyhow::Result;
 use kvm_ioctls::{Kvm, VcpuFd};
 
-/// Starts the second CPU. The result is a VM that never runs, and must be kept.
-pub fn start_second() -> Result<Option<VcpuFd>> {
+/// Starts the second CPU. The result is vCPUs that never run, and must be kept.
+pub fn start_second() -> Result<Option<[VcpuFd; 2]>> {
     let online = Path::new("/sys/devices/system/cpu/cpu1/online");
     if !online.exists() {
         return Ok(None);
@@ -23,9 +24,9 @@ pub fn start_second() -> Result<Option<VcpuFd>> {
     };
     fs::create_dir(cgroup)?;
     fs::write(Path::new(cgroup).join(quota), "100000")?;
-    let vm = Kvm::new()?.create_vm()?;
-    vm.create_irq_chip()?;
-    let vcpu = vm.create_vcpu(0)?;
+    let (usual, bare) = (Kvm::new()?.create_vm()?, Kvm::new()?.create_vm()?);
+    usual.create_irq_chip()?;
+    let vcpus = [usual.create_vcpu(0)?, bare.create_vcpu(0)?];
     fs::write(online, "1")?;
-    Ok(Some(vcpu))
+    Ok(Some(vcpus))
 }

@@ -82,11 +82,24 @@ pub fn run(machine: &Machine, argv: &[OsString]) -> Result<u8> {
     };
     port.and_then(|port| relay::run(port, argv))
         .map_err(|error| {
-            let log = running.log();
-            let lines: Vec<_> = log.lines().collect();
-            let tail = lines[lines.len().saturating_sub(LOG_TAIL_LINES)..].join("\n");
-            error.context(format!("the testbed failed. Its last words:\n{tail}"))
+            let words = last_words(&running.log());
+            error.context(format!("the testbed failed. Its last words:\n{words}"))
         })
+}
+
+/// The end of a log, after the headline of an oops that is longer than that.
+fn last_words(log: &str) -> String {
+    let lines: Vec<_> = log.lines().collect();
+    let (earlier, tail) = lines.split_at(lines.len().saturating_sub(LOG_TAIL_LINES));
+    let headline = earlier.iter().rfind(|line| line.contains("Oops: "));
+    Vec::from_iter(headline.into_iter().chain(tail).copied()).join("\n")
+}
+
+#[test]
+fn a_long_oops_keeps_its_headline() {
+    let trace = "trace\n".repeat(LOG_TAIL_LINES);
+    let words = last_words(&format!("boot\nOops: int3\nregisters\n{trace}"));
+    assert_eq!(words + "\n", format!("Oops: int3\n{trace}"));
 }
 
 #[test]
