@@ -2,14 +2,32 @@
 
 use std::fs;
 
-use runxc_tests::{Podman, Run, Runtime, on_both, scratch};
+use runxc_tests::{Podman, Run, Runtime, on_both, scratch, sh};
 
 use super::busybox;
 
 on_both!(
     a_file_copied_in_is_seen_at_once,
     host_changes_and_their_events_arrive,
+    a_mount_within_is_read_only_only_if_that_is_recursive,
 );
+
+fn a_mount_within_is_read_only_only_if_that_is_recursive(runtime: Runtime) {
+    let volume = scratch();
+    let script = "for file in /ro/f /ro/below/f /rro/f /rro/below/f; do
+        ! touch $file 2>/dev/null || echo $file; done";
+    let container = (busybox(runtime).sh(script))
+        .bind(&volume, "/ro", "ro")
+        .bind(&volume, "/rro", "rro");
+    let run = container.command(&["run"]);
+    let mut with_mount = sh(r#"exec unshare --mount sh -ec '
+        mkdir "$0/below"; mount -t tmpfs none "$0/below"; exec "$@"' "$@""#);
+    with_mount.arg(volume.path()).arg(run.get_program());
+    with_mount
+        .args(run.get_args())
+        .current_dir(container.bundle());
+    assert_eq!(with_mount.run().ok(), "/ro/below/f");
+}
 
 fn a_file_copied_in_is_seen_at_once(runtime: Runtime) {
     let (podman, host) = (Podman(runtime), scratch());
