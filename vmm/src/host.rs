@@ -1,5 +1,6 @@
 //! Whether this host can run a guest that lives in ring 0.
 
+use std::arch::x86_64::__cpuid;
 use std::fs::File;
 use std::io;
 use std::os::fd::{FromRawFd, IntoRawFd};
@@ -55,12 +56,25 @@ pub fn check_host() -> Result<(), HostError> {
 
 /// Checks KVM's capabilities, and runs a guest of two instructions.
 pub fn check_kvm(kvm: &File) -> Result<(), HostError> {
+    check(kvm, true)
+}
+
+/// The same without the guest, if the processor has VT-x or AMD-V. Linux rewrites its own code to
+/// run that guest, and KVM interprets ring 0 only for want of those.
+pub fn check_kvm_briefly(kvm: &File) -> Result<(), HostError> {
+    const VMX: u32 = 1 << 5;
+    const SVM: u32 = 1 << 2;
+    let can_virtualize = __cpuid(1).ecx & VMX != 0 || __cpuid(0x8000_0001).ecx & SVM != 0;
+    check(kvm, !can_virtualize)
+}
+
+fn check(kvm: &File, with_guest: bool) -> Result<(), HostError> {
     let unusable = |error: &dyn std::error::Error| HostError::Unusable(error.to_string());
     let kvm = adopt(kvm.try_clone().map_err(|error| unusable(&error))?);
     if kvm.get_api_version() != KVM_API_VERSION as i32 {
         return Err(HostError::Unusable("it does not speak KVM's API".into()));
     }
-    if !executes_ring_0(&kvm).map_err(|error| unusable(&error))? {
+    if with_guest && !executes_ring_0(&kvm).map_err(|error| unusable(&error))? {
         return Err(HostError::Interpreted);
     }
     let needed = [

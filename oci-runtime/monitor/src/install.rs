@@ -8,17 +8,17 @@ use runxc_vmm::InitramfsPart;
 
 /// Says why this host cannot run X-Containers, if it cannot.
 pub fn check_host() -> Result<()> {
-    checked_kvm().map(drop)
+    runxc_vmm::check_host().map_err(Error::flatten)
 }
 
 pub fn open_kvm() -> Result<File> {
     runxc_vmm::open_kvm().map_err(Error::flatten)
 }
 
-/// Opens KVM, and tries it with a small VM.
+/// For a start, which should not pay for all of [`check_host`].
 pub fn checked_kvm() -> Result<File> {
     let kvm = open_kvm()?;
-    runxc_vmm::check_kvm(&kvm).map_err(Error::flatten)?;
+    runxc_vmm::check_kvm_briefly(&kvm).map_err(Error::flatten)?;
     Ok(kvm)
 }
 

@@ -83,7 +83,7 @@ impl VmSpec {
     pub fn new(resources: VmResources, source: Source) -> Result<Self> {
         Ok(Self {
             kvm: match source {
-                // This host has run its guest since it booted, so it needs no other trial.
+                // This host has run its guest since it booted, so it needs no other check.
                 Source::BootTemplate(_) => install::open_kvm()?,
                 _ => install::checked_kvm()?,
             },
