@@ -11,6 +11,7 @@ use crate::process::clean_up;
 use crate::{Namespace, Run, Running, checkout, json, scratch, sh, wait_until};
 
 const SHIM: &str = "containerd-shim-runxc-v2";
+const RUNXC_SETTINGS: &str = "runxc.toml";
 
 /// Dropping it removes its tasks.
 pub struct Containerd {
@@ -143,6 +144,9 @@ netns_mounts_under_state_dir = true
         if let Ok(dir) = std::env::var("RUNXC_CONTAINERD") {
             command.env("PATH", format!("{dir}:{}", std::env::var("PATH").unwrap()));
         }
+        if self.path(RUNXC_SETTINGS).exists() {
+            command.env("RUNXC_CONFIG", self.path(RUNXC_SETTINGS));
+        }
         let mut daemon = command
             .arg("--config")
             .arg(self.path("config.toml"))
@@ -150,6 +154,13 @@ netns_mounts_under_state_dir = true
         daemon.wait_for("containerd successfully booted");
         self.daemon = Some(daemon);
         wait_until("the CRI", || self.log().contains("Start streaming server"));
+    }
+
+    /// Restarts it, so that its shims read this config.toml of runxc's.
+    pub fn set_runxc_settings(&mut self, text: &str) {
+        fs::write(self.path(RUNXC_SETTINGS), text).unwrap();
+        self.kill();
+        self.launch();
     }
 
     pub fn kill(&mut self) {

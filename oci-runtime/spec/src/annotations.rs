@@ -76,7 +76,7 @@ impl Annotations {
                 MODE => (&mut parsed.mode, one_of(value, &MODES)),
                 ABOM => (&mut parsed.abom, one_of(value, &ABOM_CHOICES)),
                 BOOT => (&mut parsed.boot, one_of(value, &BOOT_CHOICES)),
-                SECCOMP => (&mut parsed.seccomp, one_of(value, &["auto", "on"])),
+                SECCOMP => (&mut parsed.seccomp, one_of(value, &SECCOMP_CHOICES)),
                 VOLUME_WRITES => (
                     &mut parsed.volume_writes,
                     one_of(value, &["queued", "sync"]),
@@ -112,6 +112,10 @@ impl Annotations {
                 }
             };
             *place = Some(checked.map_err(invalid)?);
+        }
+        // An image cannot take away a filter that the administrator wants.
+        if settings.seccomp.as_deref() == Some("on") {
+            parsed.seccomp.clone_from(&settings.seccomp);
         }
         Ok(parsed)
     }
@@ -220,4 +224,16 @@ fn such_as(value: &str, is_good: bool, example: &str) -> Result<String, String> 
         true => Ok(value.to_owned()),
         false => Err(format!("{value:?} is not a value such as {example}")),
     }
+}
+
+#[test]
+fn an_annotation_can_ask_for_the_seccomp_profile_but_not_overrule_the_setting() {
+    let wants = |setting: &str, annotation: &str| {
+        let text = format!("seccomp = {setting:?}");
+        let settings = Settings::parse(text.as_bytes(), "f".as_ref()).unwrap();
+        let all = [(SECCOMP.to_owned(), annotation.to_owned())].into();
+        let options = Annotations::parse(&all, &settings).unwrap();
+        options.wants_seccomp(&options.boot(&settings))
+    };
+    assert!(wants("on", "auto") && wants("auto", "on") && !wants("auto", "auto"));
 }

@@ -9,8 +9,8 @@ use serde::{Deserialize, Deserializer};
 
 use crate::json;
 use crate::values::{
-    ABOM_CHOICES, ANNOTATIONS, BOOT_CHOICES, MAX_VCPUS, MODES, check_kernel_name, one_of,
-    parse_size, sysctl_name,
+    ABOM_CHOICES, ANNOTATIONS, BOOT_CHOICES, MAX_VCPUS, MODES, SECCOMP_CHOICES, check_kernel_name,
+    one_of, parse_size, sysctl_name,
 };
 
 const DEFAULT_PATH: &str = "/etc/runxc/config.toml";
@@ -43,6 +43,8 @@ pub struct Settings {
     pub(crate) allowed_annotations: Option<Vec<String>>,
     #[serde(deserialize_with = "boot")]
     pub(crate) boot: Option<String>,
+    #[serde(deserialize_with = "seccomp")]
+    pub(crate) seccomp: Option<String>,
     #[serde(deserialize_with = "absolute_path")]
     pub(crate) template_dir: Option<PathBuf>,
     #[serde(deserialize_with = "size")]
@@ -145,6 +147,10 @@ fn boot<'de, D: Deserializer<'de>>(source: D) -> Result<Option<String>, D::Error
     checked(source, |word: String| one_of(&word, &BOOT_CHOICES))
 }
 
+fn seccomp<'de, D: Deserializer<'de>>(source: D) -> Result<Option<String>, D::Error> {
+    checked(source, |word: String| one_of(&word, &SECCOMP_CHOICES))
+}
+
 fn vcpus<'de, D: Deserializer<'de>>(source: D) -> Result<Option<u64>, D::Error> {
     checked(source, |count: i64| match u64::try_from(count) {
         Ok(count @ 1..=MAX_VCPUS) => Ok(count),
@@ -212,7 +218,8 @@ mod tests {
 
     #[test]
     fn each_error_has_its_line_and_cause() {
-        let cases: [(&[u8], &str); 16] = [
+        let cases: [(&[u8], &str); 17] = [
+            (b"seccomp = \"off\"", "none of auto, on"),
             (b"boot = \"warm\"", "none of auto, cold"),
             (b"template_dir = \"t\"", "absolute"),
             (b"template_limit = \"much\"", "not a size"),

@@ -33,6 +33,7 @@ pub const ANNOTATIONS: [&str; 12] = [
 pub const MODES: [&str; 2] = ["ring0", "ring3"];
 pub const ABOM_CHOICES: [&str; 3] = ["on", "off", "eager"];
 pub const BOOT_CHOICES: [&str; 2] = ["auto", "cold"];
+pub const SECCOMP_CHOICES: [&str; 2] = ["auto", "on"];
 pub const MAX_VCPUS: u64 = 64;
 
 /// The sysctl that an annotation names. It cannot lead out of /proc/sys.

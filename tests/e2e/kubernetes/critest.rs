@@ -8,8 +8,8 @@ use runxc_tests::{Containerd, Run, Runtime, Value, missing, on_both, prepared};
 use super::registry;
 
 const LIMIT: Duration = Duration::from_secs(7200);
-/// These never reach the runtime.
-const LEFT_OUT: &str = "benchmark|Image Manager";
+/// The first two never reach the runtime, and this containerd has AppArmor turned off.
+const LEFT_OUT: &str = "benchmark|Image Manager|AppArmor";
 const KNOWN_FAILURES: &str = include_str!("critest.failures");
 
 on_both!(
@@ -28,7 +28,7 @@ fn only_the_known_tests_fail(runtime: Runtime) {
         missing!("critest is built with Go, which is not installed");
     }
     let name = runtime.name();
-    let node = Containerd::start_with(|settings| {
+    let mut node = Containerd::start_with(|settings| {
         let [cri, images] = Containerd::cri_tables();
         let (mirror, table) = (
             registry::MIRROR,
@@ -40,6 +40,7 @@ fn only_the_known_tests_fail(runtime: Runtime) {
         );
         format!("{settings}{table}{mirror}\n[{cri}.containerd]\ndefault_runtime_name = {name:?}")
     });
+    node.set_runxc_settings("seccomp = 'on'");
     registry::serve(&node);
     let report = prepared("kubernetes").join(format!("critest-{name}.json"));
     let _ = fs::remove_file(&report);
@@ -87,8 +88,10 @@ fn only_the_known_tests_fail(runtime: Runtime) {
     assert!(unknown.is_empty(), "{unknown}\n{output}");
     let least = match runtime {
         _ if std::env::var_os("RUNXC_CRITEST_FOCUS").is_some() => 1,
-        Runtime::Runxc => 64,
-        Runtime::Runc => 72,
+        Runtime::Runxc if is_new => 85,
+        Runtime::Runc if is_new => 91,
+        Runtime::Runxc => 68,
+        Runtime::Runc => 73,
     };
     assert!(passed.len() >= least, "{} pass\n{output}", passed.len());
 }

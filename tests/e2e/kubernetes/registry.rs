@@ -9,6 +9,8 @@ const LAYER: &str = r#"mkdir -p root/var/run root/var/log/nginx root/var/lib/ngi
     for tool in /usr/sbin/nginx /usr/bin/pgrep /usr/bin/ipcs; do
         ldd $tool | grep -o '/[^ ]*' | xargs cp --parents --target-directory . $tool
     done
+    # As in the real image, so that masking it leaves the other programs.
+    ln --force bin/busybox bin/ls
     install --mode 4755 "$2" bin/nonewprivs
     echo page >www/index.html
     echo default-user:x:1000:1000::/:/bin/sh >>etc/passwd
