@@ -100,7 +100,7 @@ impl Subject {
                 Side::Sender => (&mut sender, &mut receiver, source),
                 Side::Receiver => (&mut receiver, &mut sender, destination),
             };
-            victim.wait_for_stop();
+            assert!(victim.stops(), "{}{}", victim.wait(), other.wait());
             println!("{side:?}: {blow:?} after {:?}", victim.steps().last());
             if blow == Blow::Silence {
                 let _ = other.wait();

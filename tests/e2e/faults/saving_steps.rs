@@ -38,7 +38,7 @@ impl Subject {
     /// `meanwhile` is called when a silence has begun.
     fn strike(&self, words: &[&str], step: usize, blow: Blow, meanwhile: impl FnOnce()) -> Output {
         let mut traced = Traced::start(&self.container.command(words), Some(step));
-        traced.wait_for_stop();
+        assert!(traced.stops(), "{}", traced.wait());
         println!("{}: {blow:?} after {:?}", words[0], traced.steps().last());
         let silent = self.container.helper("runxc:monitor");
         let silent = silent.filter(|_| blow == Blow::Silence);

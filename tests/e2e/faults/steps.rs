@@ -65,11 +65,12 @@ impl Traced {
         log.lines().filter_map(step).collect()
     }
 
-    pub fn wait_for_stop(&mut self) {
-        wait_until("the step", || {
-            assert!(!self.running.has_ended(), "{}", self.running.wait());
-            (fs::read_to_string(&self.strace_log).unwrap()).contains("stopped by SIGSTOP")
-        });
+    /// Waits for its step. False if it ends first.
+    pub fn stops(&mut self) -> bool {
+        let log = &self.strace_log;
+        let is_stopped = || (fs::read_to_string(log).unwrap()).contains("stopped by SIGSTOP");
+        wait_until("the step", || self.running.has_ended() || is_stopped());
+        is_stopped()
     }
 
     /// It must have stopped.
