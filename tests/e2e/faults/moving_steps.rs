@@ -80,7 +80,7 @@ impl Subject {
             // The end that is left waiting gives up soon, but not while a busy host makes a pod.
             let is_silent = |(other, _, blow)| other != side && blow == Blow::Silence;
             command.arg(if fault.is_some_and(is_silent) {
-                "--timeout=16s"
+                "--timeout=12s"
             } else {
                 "--timeout=4m"
             });

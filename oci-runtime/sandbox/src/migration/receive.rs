@@ -2,13 +2,10 @@
 
 use std::io::{Read, Write};
 use std::path::PathBuf;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
-use std::time::Duration;
 
 use runxc_error::{Context, Error, Result};
 use runxc_monitor::{PageBuffer, TIME_LIMIT};
-use runxc_spec::Settings;
+use runxc_spec::{Settings, VmResources};
 use runxc_sys::trace;
 use runxc_vmm::Dictionary;
 
@@ -17,8 +14,6 @@ use super::storage::Storage;
 use super::wire::{self, Frame, Message, Offer, Wire};
 use crate::boot_template::BootTemplates;
 use crate::sandbox::Sandbox;
-
-const SIGN_OF_LIFE: Duration = Duration::from_secs(1);
 
 /// A migration that is arriving.
 pub struct Incoming<'a> {
@@ -52,16 +47,7 @@ impl<'a> Incoming<'a> {
 
     /// Keeps the source waiting, for an offer that has an engine.
     pub fn while_busy<T: Send>(&mut self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-        thread::scope(|scope| {
-            let (done, result) = mpsc::channel();
-            scope.spawn(move || done.send(work()));
-            loop {
-                match result.recv_timeout(SIGN_OF_LIFE) {
-                    Err(RecvTimeoutError::Timeout) => self.wire.send(&Message::Working)?,
-                    result => return result.map_err(Error::flatten)?,
-                }
-            }
-        })
+        self.wire.while_busy(work)
     }
 
     /// Each has the storage of each container. The directories that are `kept` are not overwritten.
@@ -112,6 +98,14 @@ fn greet(wire: &mut Wire<impl Read + Write>) -> Result<Box<Offer>> {
     }
 }
 
+/// Those of the boot template for such a VM, if it is there, after their hashes.
+fn known_pages(vm: &VmResources) -> Result<(Vec<u8>, Dictionary)> {
+    let template = BootTemplates::new(&Settings::load()?).existing(vm);
+    let known = template.as_ref().map(Dictionary::of).transpose()?;
+    let known = known.unwrap_or_default();
+    Ok((known.hashes(), known))
+}
+
 impl Sandbox {
     /// Fills the VM from a migration. Returns once the source has said that it may run here.
     pub fn receive(&self, incoming: &mut Incoming) -> Result<()> {
@@ -142,9 +136,9 @@ impl Sandbox {
                     incoming.files.check_room(&bytes).map(|()| true)?
                 }
                 Frame::Message(Message::ListPages) => {
-                    let template = BootTemplates::new(&Settings::load()?).existing(&self.resources);
-                    known = template.as_ref().map_or(Ok(known), Dictionary::of)?;
-                    wire.send_batch(&known.hashes()).map(|()| false)?
+                    let hashes;
+                    (hashes, known) = wire.while_busy(|| known_pages(&self.resources))?;
+                    wire.send_batch(&hashes).map(|()| false)?
                 }
                 Frame::Message(Message::Sync) => true,
                 Frame::Message(Message::Go) if is_filled => {

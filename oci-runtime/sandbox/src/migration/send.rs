@@ -19,7 +19,7 @@ use super::compression::Compression;
 use super::files::Sources;
 use super::pace::Pace;
 use super::storage::Storage;
-use super::wire::{self, Frame, Message, Offer, Wire};
+use super::wire::{self, Message, Offer, Wire};
 use crate::manifest::Manifest;
 use crate::sandbox::Sandbox;
 
@@ -220,11 +220,8 @@ impl<L: Read + Write> Sender<'_, L> {
         self.expect_ready()?;
         if features & wire::KNOWN_PAGES != 0 {
             self.wire.send(&Message::ListPages)?;
-            self.known = match self.wire.receive()? {
-                Frame::Batch(hashes) => (!hashes.is_empty()).then(|| DictionaryIndex::new(hashes)),
-                Frame::Message(other) => return other.require_ready().and(Err(wire::unexpected())),
-                Frame::Files(_) => return Err(wire::unexpected()),
-            };
+            let index = |hashes: &[u8]| (!hashes.is_empty()).then(|| DictionaryIndex::new(hashes));
+            self.known = self.wire.answering_batch(index)?;
         }
         Ok(features)
     }

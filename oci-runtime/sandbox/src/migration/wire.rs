@@ -3,7 +3,9 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
-use std::time::Instant;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use runxc_error::{Error, Result, printable};
 use runxc_protocol::Network;
@@ -27,6 +29,7 @@ pub const FILES: u64 = 1 << 2;
 pub const KNOWN_PAGES: u64 = 1 << 3;
 /// A feature: a page that is sent again may come as its changed parts.
 pub const DELTAS: u64 = 1 << 4;
+const SIGN_OF_LIFE: Duration = Duration::from_secs(1);
 const FILE_RECORDS: u8 = b'F';
 const MESSAGE: u8 = b'M';
 const BATCH: u8 = b'B';
@@ -53,7 +56,7 @@ pub enum Message {
     Trees(Vec<Choice>),
     /// In bytes, for each tree that is copied.
     Growth(BTreeMap<usize, u64>),
-    /// The destination's engine is still making the containers.
+    /// The destination is still making the containers, or hashing its pages.
     Working,
 }
 
@@ -198,6 +201,32 @@ impl<L: Read + Write> Wire<L> {
         }
     }
 
+    /// The batch that the destination answers with, unless it refuses.
+    pub fn answering_batch<T>(&mut self, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        loop {
+            match self.receive()? {
+                Frame::Batch(batch) => return Ok(read(batch)),
+                Frame::Message(Message::Working) => {}
+                Frame::Message(other) => return other.unless_refused().and(Err(unexpected())),
+                Frame::Files(_) => return Err(unexpected()),
+            }
+        }
+    }
+
+    /// Keeps the other end waiting, if it knows [`Message::Working`].
+    pub fn while_busy<T: Send>(&mut self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        thread::scope(|scope| {
+            let (done, result) = mpsc::channel();
+            scope.spawn(move || done.send(work()));
+            loop {
+                match result.recv_timeout(SIGN_OF_LIFE) {
+                    Err(RecvTimeoutError::Timeout) => self.send(&Message::Working)?,
+                    result => return result.map_err(Error::flatten)?,
+                }
+            }
+        })
+    }
+
     /// The destination's next message, unless it refuses.
     pub fn answer(&mut self) -> Result<Message> {
         loop {
@@ -252,6 +281,17 @@ mod tests {
             assert!(refusal(bytes).contains("does not speak"));
         }
         assert!(refusal(b"M\x09\0\0\0{").contains("closed the link"));
+    }
+
+    #[test]
+    fn slow_work_is_no_silence() {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
+        let (mut ours, mut theirs) = (Wire::new(ours), Wire::new(theirs));
+        let is_heard = ours.while_busy(|| Ok(matches!(theirs.message()?, Message::Working)));
+        assert!(is_heard.unwrap());
+        ours.send(&Message::Working).unwrap();
+        ours.send_batch(b"hashes").unwrap();
+        assert_eq!(theirs.answering_batch(<[u8]>::to_vec).unwrap(), b"hashes");
     }
 
     #[test]
