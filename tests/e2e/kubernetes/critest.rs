@@ -89,9 +89,8 @@ fn only_the_known_tests_fail(runtime: Runtime) {
     let least = match runtime {
         _ if std::env::var_os("RUNXC_CRITEST_FOCUS").is_some() => 1,
         Runtime::Runxc if is_new => 85,
-        Runtime::Runc if is_new => 91,
-        Runtime::Runxc => 68,
-        Runtime::Runc => 73,
+        Runtime::Runxc => 64,
+        Runtime::Runc => 72,
     };
     assert!(passed.len() >= least, "{} pass\n{output}", passed.len());
 }

@@ -9,8 +9,9 @@ const LAYER: &str = r#"mkdir -p root/var/run root/var/log/nginx root/var/lib/ngi
     for tool in /usr/sbin/nginx /usr/bin/pgrep /usr/bin/ipcs; do
         ldd $tool | grep -o '/[^ ]*' | xargs cp --parents --target-directory . $tool
     done
-    # As in the real image, so that masking it leaves the other programs.
+    # A test masks ls. As in the real image, it must be no symbolic link, nor built into the shell.
     ln --force bin/busybox bin/ls
+    sed --in-place 's/losetup\x00ls\x00/losetup\x00lr\x00/' bin/sh
     install --mode 4755 "$2" bin/nonewprivs
     echo page >www/index.html
     echo default-user:x:1000:1000::/:/bin/sh >>etc/passwd
