@@ -105,7 +105,8 @@ fn an_image_cannot_overrule_the_setting_for_a_cold_boot() {
 
 #[test]
 fn the_least_recently_used_is_evicted_and_prune_takes_the_unusable() {
-    let host = Host::new("template_limit = '40m'");
+    // Room for two, of 17 to 25 MiB each.
+    let host = Host::new("template_limit = '50m'");
     let warm = |mib: u64| {
         host.template(&["warm", "--cpus=1", &format!("--memory={mib}m")])
             .ok()
