@@ -77,7 +77,7 @@ impl Subject {
         );
         let start = |side, host, words: &[&str]| {
             let mut command = hosts.migrate(host, words);
-            // The end that is left waiting gives up soon, but not while a busy host makes a pod.
+            // The end that is left waiting gives up soon.
             let is_silent = |(other, _, blow)| other != side && blow == Blow::Silence;
             command.arg(if fault.is_some_and(is_silent) {
                 "--timeout=12s"
