@@ -29,6 +29,8 @@ change main.cc 'BX_TICKN(executed / BX_SMP_PROCESSORS);' 'if (!busy) { \
 # instruction goes back to the old RIP, on the new stack.
 change main.cc 'BX_CPU(processor)->icount++;' '& BX_CPU(processor)->prev_rip = BX_CPU(processor)->get_rip(); \
 	BX_CPU(processor)->speculative_rsp = false;'
+# That loop keeps the running CPU's number in a local, which longjmp() does not preserve.
+change main.cc 'Bit32u executed = 0, processor = 0;' 'static &'
 
 {
 	CXXFLAGS=-O2 ./configure --with-nogui --disable-docbook --disable-readline --disable-debugger-gui \
