@@ -1,9 +1,10 @@
 //! A file that is opened often is opened without asking the host, and nobody can tell.
 
 use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use runxc_tests::workloads::Connection;
 use runxc_tests::{Runtime, on_both, scratch};
@@ -11,7 +12,10 @@ use rustix::fs::{XattrFlags, setxattr};
 
 use super::busybox;
 
-on_both!(a_leased_file_shows_each_change_at_once_and_can_be_locked);
+on_both!(
+    a_leased_file_shows_each_change_at_once_and_can_be_locked,
+    a_write_through_a_name_that_has_gone_shows_at_once,
+);
 
 fn a_leased_file_shows_each_change_at_once_and_can_be_locked(runtime: Runtime) {
     let replace = |path: &Path| {
@@ -72,4 +76,23 @@ fn a_leased_file_shows_each_change_at_once_and_can_be_locked(runtime: Runtime) {
     assert!(file.try_lock_shared().is_err());
     assert_eq!(ask("close", "lock"), "closed");
     file.try_lock().unwrap();
+}
+
+fn a_write_through_a_name_that_has_gone_shows_at_once(runtime: Runtime) {
+    let volume = scratch();
+    let [gone, kept] = ["gone", "kept"].map(|name| volume.path().join(name));
+    let file = File::create(&gone).unwrap();
+    file.write_all_at(b"old", 0).unwrap();
+    fs::hard_link(&gone, kept).unwrap();
+    fs::remove_file(gone).unwrap();
+    // For the longest lease.
+    file.set_modified(UNIX_EPOCH).unwrap();
+    let container = busybox(runtime).bind(&volume, "/data", "rw");
+    let container = container.program(&["leased_files"]);
+    let mut program = Connection::through(&mut container.command(&["run"])).unwrap();
+    for contents in ["old", "new"] {
+        program.send("read /data/kept\n").unwrap();
+        assert_eq!(program.line().unwrap(), contents);
+        file.write_all_at(b"new", 0).unwrap();
+    }
 }

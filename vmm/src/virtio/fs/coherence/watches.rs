@@ -160,7 +160,7 @@ impl Watches {
     fn watch(&self, path: &CStr, kinds: Kind) -> Result<i32, Errno> {
         let flags = WatchFlags::from_bits_retain(kinds.bits()) | WatchFlags::MASK_ADD;
         let inotify = self.inotify.as_ref().ok_or(Errno::NOSYS)?;
-        inotify::add_watch(inotify, path, flags | WatchFlags::EXCL_UNLINK)
+        inotify::add_watch(inotify, path, flags)
     }
 
     fn unwatch(&self, descriptor: i32) {
