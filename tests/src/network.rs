@@ -69,7 +69,7 @@ impl Network {
     pub fn create() -> Self {
         let (server, client) = (Namespace::create(), Namespace::create());
         sh(
-            r#"ip link add eth0 netns "$1" type veth peer eth0 netns "$2"
+            r#"ip -netns "$1" link add eth0 type veth peer eth0 netns "$2"
             up='address add %s/24 dev eth0\nlink set eth0 up\n'
             printf "$up" "$3" | ip -netns "$1" -batch -
             printf "$up" "$4" | ip -netns "$2" -batch -"#,
@@ -83,7 +83,7 @@ impl Network {
     /// Another container's namespace, at 10.0.`subnet`.2, whose gateway is this one's server.
     pub fn behind_server(&self, subnet: u8) -> Namespace {
         let namespace = Namespace::create();
-        sh(r#"ip link add "eth$3" netns "$1" type veth peer eth0 netns "$2"
+        sh(r#"ip -netns "$1" link add "eth$3" type veth peer eth0 netns "$2"
             printf '%s\n' "address add 10.0.$3.1/24 dev eth$3" "link set eth$3 up" | ip -netns "$1" -batch -
             printf '%s\n' "address add 10.0.$3.2/24 dev eth0" "link set eth0 up" \
                 "route add default via 10.0.$3.1" | ip -netns "$2" -batch -"#)

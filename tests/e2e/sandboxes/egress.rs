@@ -33,7 +33,7 @@ fn serve(network: &Namespace) {
 fn start(template: &str) -> (SandboxHost, Namespace) {
     let (inside, outside) = (Namespace::create(), Namespace::create());
     let mut join = sh(
-        r#"ip link add eth0 netns "$1" type veth peer eth0 netns "$2"
+        r#"ip -netns "$1" link add eth0 type veth peer eth0 netns "$2"
         printf '%s\n' "address add $3/24 dev eth0" "link set eth0 up" "route add default dev eth0" | ip -netns "$1" -batch -
         outside=$2; shift 3
         { printf 'address add %s/24 dev eth0\n' "$@"; echo link set eth0 up; } | ip -netns "$outside" -batch -"#,
