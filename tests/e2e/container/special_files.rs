@@ -2,7 +2,9 @@
 
 use std::os::unix::fs::FileTypeExt;
 
-use runxc_tests::{Runtime, on_both, scratch};
+use runxc_tests::{Runtime, on_both, scratch, skip};
+use rustix::fs::{XattrFlags, setxattr};
+use rustix::io::Errno;
 
 use super::busybox;
 
@@ -10,6 +12,9 @@ on_both!(they_work_in_the_container_and_last);
 
 fn they_work_in_the_container_and_last(runtime: Runtime) {
     let volume = scratch();
+    if setxattr(volume.path(), "user.x", b"", XattrFlags::empty()) == Err(Errno::OPNOTSUPP) {
+        skip!("they need user.* attributes, which tmpfs has from Linux 6.6");
+    }
     let container = |script| {
         let container = busybox(runtime).bind(&volume, "/v", "rw");
         let container = container

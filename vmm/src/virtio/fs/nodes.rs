@@ -37,6 +37,14 @@ pub enum Sharing {
     Private,
 }
 
+/// What holds for every file of a mount.
+#[derive(Clone, Copy)]
+pub struct FileSystem {
+    pub sharing: Sharing,
+    /// As tmpfs does before Linux 6.6.
+    pub refuses_user_xattrs: bool,
+}
+
 pub struct Nodes {
     nodes: HashMap<u64, Box<Node>>,
     next_id: u64,
@@ -81,7 +89,7 @@ pub struct Node {
     #[serde(skip)]
     pub freshness: Freshness,
     #[serde(skip)]
-    pub sharing: Option<Sharing>,
+    pub file_system: Option<FileSystem>,
 }
 
 impl Node {
@@ -173,18 +181,18 @@ impl Nodes {
     }
 
     /// If that is known of a live node, or of its directory in the same mount.
-    pub fn sharing_of(&mut self, id: u64) -> Option<Sharing> {
+    pub fn file_system_of(&mut self, id: u64) -> Option<FileSystem> {
         let node = self.nodes.get(&id)?;
-        if node.sharing.is_some() {
-            return node.sharing;
+        if node.file_system.is_some() {
+            return node.file_system;
         }
         let parent = self.nodes.get(&node.last_parent)?;
         let (own, other) = (node.inode.as_ref()?, parent.inode.as_ref()?);
-        let sharing = parent
-            .sharing
+        let found = parent
+            .file_system
             .filter(|_| own.identity.is_beside(&other.identity));
-        self.get(id).ok()?.sharing = sharing;
-        sharing
+        self.get(id).ok()?.file_system = found;
+        found
     }
 
     /// Makes a node live, with what its name leads to.
@@ -204,7 +212,7 @@ impl Nodes {
     fn make_live(&mut self, id: u64, inode: Inode) -> io::Result<()> {
         let node = self.get(id)?;
         // Its name may lead into another mount by now.
-        node.sharing = None;
+        node.file_system = None;
         let identity = node.inode.insert(inode.into()).identity;
         self.live.insert(identity, id);
         self.touch(id);

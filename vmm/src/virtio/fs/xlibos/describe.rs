@@ -13,7 +13,7 @@ use super::{Call, Server};
 use crate::virtio::fs::TRUST;
 use crate::virtio::fs::attributes::Sized;
 use crate::virtio::fs::freshness::SETTLING;
-use crate::virtio::fs::nodes::Sharing;
+use crate::virtio::fs::nodes::{FileSystem, Sharing};
 use crate::virtio::fs::resolve::Pinned;
 
 /// Stores through a mapping on the host raise no event until it is closed. So a file is trusted for
@@ -40,10 +40,10 @@ const PRIVILEGES: [&[u8]; 3] = [
 ];
 
 impl Server {
-    pub(super) fn sharing_of(&self, file: &Pinned) -> io::Result<Sharing> {
+    fn file_system_of(&self, file: &Pinned) -> io::Result<FileSystem> {
         let session = &self.requests.session;
-        if let Some(sharing) = session.tables().nodes.sharing_of(file.id) {
-            return Ok(sharing);
+        if let Some(known) = session.tables().nodes.file_system_of(file.id) {
+            return Ok(known);
         }
         let kind = fstatfs(&file.fd)?.f_type;
         let is_in_top_mount = || {
@@ -57,14 +57,20 @@ impl Server {
             _ if LOCAL.contains(&kind) => Sharing::Local,
             _ => Sharing::Remote,
         };
-        session.tables().nodes.get(file.id)?.sharing = Some(sharing);
-        Ok(sharing)
+        let probe = || session.host.get_xattr(file, c"user.runxc.probe", 0);
+        let found = FileSystem {
+            sharing,
+            refuses_user_xattrs: sharing != Sharing::Remote
+                && probe().is_err_and(|error| is_unsupported(&error)),
+        };
+        session.tables().nodes.get(file.id)?.file_system = Some(found);
+        Ok(found)
     }
 
     /// Says whether a watch has begun only now.
     pub(super) fn watch(&self, file: &Pinned, is_new: bool) -> io::Result<bool> {
         let watches = &self.coherence.watches;
-        if watches.inotify.is_none() || self.sharing_of(file)? == Sharing::Remote {
+        if watches.inotify.is_none() || self.file_system_of(file)?.sharing == Sharing::Remote {
             return Ok(false);
         }
         let path = self.requests.session.host.relative_path_of(file)?;
@@ -82,16 +88,22 @@ impl Server {
         Ok(watches.subscribe(node, &session.host.relative_path_of(&file)?)?)
     }
 
-    fn xattr_flags(&self, file: &Pinned) -> u32 {
+    fn xattr_flags(&self, file: &Pinned, file_system: FileSystem) -> u32 {
         let names = match self.requests.session.host.list_xattrs(file, 512) {
             Ok(Sized::Bytes(names)) => names,
-            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Vec::new(),
+            Err(error) if is_unsupported(&error) => return is::XATTRS_KNOWN | is::PLAIN,
             _ => return is::XATTRS_KNOWN,
         };
         let mut each = names.split(|&byte| byte == 0);
         let is_plain = !each.any(|name| PRIVILEGES.contains(&name));
-        is::XATTRS_KNOWN | flag(is::PLAIN, is_plain) | flag(is::BARE, names.is_empty())
+        // For a bare file the guest answers ENODATA by itself.
+        let is_bare = names.is_empty() && !file_system.refuses_user_xattrs;
+        is::XATTRS_KNOWN | flag(is::PLAIN, is_plain) | flag(is::BARE, is_bare)
     }
+}
+
+fn is_unsupported(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EOPNOTSUPP)
 }
 
 fn flag(flag: u32, is_set: bool) -> u32 {
@@ -123,7 +135,8 @@ impl Call<'_, '_> {
     ) -> io::Result<wire::Attr> {
         let (server, watches) = (self.server, &self.server.coherence.watches);
         let is_mount = attr.flags & ATTR_SUBMOUNT != 0;
-        let (sharing, mut status) = (server.sharing_of(file)?, watches.status(file.id));
+        let file_system = server.file_system_of(file)?;
+        let (sharing, mut status) = (file_system.sharing, watches.status(file.id));
         if status.is_none() && server.watch(file, is_new)? {
             (attr, status) = (file.attr()?, watches.status(file.id));
         }
@@ -148,8 +161,8 @@ impl Call<'_, '_> {
             && !file.is_fixed
             && (file.kind == FileType::Directory || !file.is_mount_root)
             && can_be_found();
-        let xattrs =
-            (self.request.has(ask::WITH_XATTRS) || is_new).then(|| server.xattr_flags(file));
+        let xattrs = (self.request.has(ask::WITH_XATTRS) || is_new)
+            .then(|| server.xattr_flags(file, file_system));
         let flags = flag(is::MOUNT, is_mount)
             | flag(is::LOCAL, sharing != Sharing::Remote)
             | flag(is::WATCHED, status.is_some())
