@@ -75,11 +75,8 @@ fn only_the_known_tests_fail(runtime: Runtime) {
         passed.len() + failed.len()
     );
     let is_known = |spec: &&Value| {
-        let mut known = KNOWN_FAILURES
-            .lines()
-            .filter_map(|line| line.split_once(": "));
         let text = spec["LeafNodeText"].as_str().unwrap();
-        known.any(|(who, part)| ["both", name].contains(&who) && text.contains(part))
+        runtime == Runtime::Runxc && KNOWN_FAILURES.lines().any(|part| text.contains(part))
     };
     let unknown = failed.into_iter().filter(|spec| !is_known(spec));
     let unknown =

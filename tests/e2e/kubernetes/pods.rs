@@ -88,15 +88,16 @@ fn the_containers_of_a_pod_share_one_vm() {
     );
 
     // As the kubelet's static CPU policy gives each container a set.
-    for id in [&web, &side] {
-        let first_cpu = cri::Message::default().with(6, "0");
-        call(node, "UpdateContainerResources", of(id).with(2, first_cpu));
+    for (id, cpu) in [(&web, "0"), (&side, "1")] {
+        let set = cri::Message::default().with(6, cpu);
+        call(node, "UpdateContainerResources", of(id).with(2, set));
     }
     let mut cpus = sh("cat /sys/fs/cgroup/k8s.io/$1/cpuset.cpus");
-    assert_eq!(cpus.arg(&pod.id).run().ok(), "0");
+    assert_eq!(cpus.arg(&pod.id).run().ok(), "0-1");
 
     call(node, "StopContainer", of(&side).with_number(2, 200));
     assert_eq!(exit(node, &side).0, 3);
+    assert_eq!(cpus.run().ok(), "0");
     let again = pod.start(node, "again", "sleep 1d", &volumes);
     assert_eq!(exec(node, &again, BOOT_ID), boot_id);
     assert_eq!(node.shims().len(), 1);

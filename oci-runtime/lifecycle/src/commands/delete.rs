@@ -81,6 +81,12 @@ impl Container {
         {
             let removed = self.sandbox_with(&neighbours)?.remove_container();
             if monitor.is_alive() && heir.status() != Status::Stopped {
+                // The kubelet may give its CPUs to another pod.
+                if crate::kubernetes::is_workload(&self.record.annotations)
+                    && let Err(error) = heir.sandbox().and_then(|vm| vm.follow_cpu_sets(None))
+                {
+                    log::warn!("cannot move the pod's VM off the container's CPUs: {error}");
+                }
                 return removed;
             }
         }
