@@ -12,6 +12,7 @@ mod files;
 mod host_sockets;
 mod id_maps;
 mod identity;
+mod idling;
 mod leased_files;
 mod leftovers;
 mod mounts;

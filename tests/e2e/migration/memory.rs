@@ -29,16 +29,20 @@ fn a_guest_that_outruns_the_link_is_slowed_and_arrives_intact() {
 
 #[test]
 fn a_generation_has_aes_and_nothing_later() {
-    let is_amd = std::fs::read_to_string("/proc/cpuinfo")
-        .unwrap()
-        .contains("AuthenticAMD");
+    let host = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+    let (generation, is_v3) = match [" erms ", "AuthenticAMD"].map(|word| host.contains(word)) {
+        [_, true] => ("zen", true),
+        [true, _] => ("haswell", true),
+        // Bochs boots with fast strings off.
+        _ => ("westmere", false),
+    };
     let container = Container::busybox().sh("grep -m 1 flags /proc/cpuinfo");
-    let container = container.annotation("io.runxc.cpu", if is_amd { "zen" } else { "haswell" });
+    let container = container.annotation("io.runxc.cpu", generation);
     let flags = container.run().ok();
     let has = |name| flags.split_whitespace().any(|flag| flag == name);
     assert_eq!(
         ["aes", "fsgsbase", "avx2", "clwb", "pku"].map(has),
-        [true, true, true, false, false]
+        [true, is_v3, is_v3, false, false]
     );
 }
 

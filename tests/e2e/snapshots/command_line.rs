@@ -22,7 +22,8 @@ fn a_container_goes_on_where_it_was_saved() {
     let _stdin = say(&mut first, "before", "1 before");
     container.exec("echo kept >/dev/shm/note").ok();
     container.command(&["pause"]).run().ok();
-    container.command(&["checkpoint"]).run().ok();
+    // Newer podmans pass this.
+    container.command(&["checkpoint", "--tcp-close"]).run().ok();
     container
         .command(&["state"])
         .run()

@@ -6,13 +6,14 @@ use std::path::Path;
 const OLDEST_LINUX: (u32, u32) = (5, 14);
 
 /// Each with what needs it.
-const MODULES: [(&str, &str); 6] = [
+const MODULES: [(&str, &str); 7] = [
     ("tun", "a network"),
     ("sch_ingress", "a network"),
     ("cls_u32", "a network"),
     ("act_mirred", "a network"),
     ("act_gact", "a network"),
     ("act_nat", "a rootless engine's network"),
+    ("act_pedit", "a rootless engine's port on ::1"),
 ];
 
 /// Reads the files of the host whose root this is.
@@ -91,7 +92,10 @@ mod tests {
             (
                 &[
                     ("lib/modules/5.14.0-el9/modules.dep", modules),
-                    ("lib/modules/5.14.0-el9/modules.builtin", "a/tun.ko"),
+                    (
+                        "lib/modules/5.14.0-el9/modules.builtin",
+                        "a/tun.ko\na/act_pedit.ko",
+                    ),
                 ],
                 "act_nat",
             ),

@@ -1,0 +1,34 @@
+//! A container that waits uses none of its CPU quota.
+
+use std::fs;
+
+use runxc_tests::{Container, Run, is_in_testbed, sh, skip};
+
+const POLLING: &str = "/sys/module/kvm/parameters/halt_poll_ns";
+
+#[test]
+fn a_vcpu_sleeps_without_polling_whatever_the_host_allows() {
+    if !is_in_testbed() {
+        skip!("it changes a parameter of KVM; set RUNXC_TESTBED=1");
+    }
+    // KVM polls only for sleeps that are shorter than this.
+    let usual = fs::read(POLLING).unwrap();
+    fs::write(POLLING, "1000000000").unwrap();
+    let script = "for n in $(seq 20); do usleep 10000; done; echo rested; exec sleep 9999";
+    let container = Container::busybox().sh(script);
+    let mut running = container.spawn();
+    running.wait_for("rested");
+    fs::write(POLLING, usual).unwrap();
+
+    let monitor = container.helper("runxc:monitor").unwrap().to_string();
+    let count = |name: &str| {
+        let mut cat = sh(r#"cat /sys/kernel/debug/kvm/"$1"-*/"$2""#);
+        cat.args([monitor.as_str(), name])
+            .run()
+            .ok()
+            .parse::<u32>()
+            .unwrap()
+    };
+    assert!(count("halt_exits") >= 20);
+    assert_eq!(count("halt_attempted_poll"), 0);
+}
