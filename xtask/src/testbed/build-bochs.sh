@@ -31,7 +31,7 @@ change main.cc 'BX_CPU(processor)->icount++;' '& BX_CPU(processor)->prev_rip = B
 	BX_CPU(processor)->speculative_rsp = false;'
 # That loop keeps the running CPU's number in a local, which longjmp() does not preserve.
 change main.cc 'Bit32u executed = 0, processor = 0;' 'static &'
-# Changing CPUs after every few instructions takes a third of the time.
+# Changing CPUs after every few instructions is slow.
 change main.cc 'BX_CPU(processor)->cpu_run_trace();' 'for (int left = 8; left--;) { & if (BX_CPU(processor)->activity_state) break; }'
 # A guest that is entered with IF clear would keep the host's interrupts out too.
 change cpu/vmx.cc 'in_vmx_guest = true;' '& handleInterruptMaskChange();'
