@@ -25,6 +25,9 @@ const SETTINGS: &[(&str, u64)] = &[
 ];
 
 pub fn prepare() -> Result<()> {
+    // With a heap for each thread, a clone would copy more pages and page tables.
+    // SAFETY: sets a tunable of the allocator, which may be done at any time.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     umask(Mode::empty());
     leave_initial_root().context("leave the initial root")?;
     attach("devtmpfs", "devtmpfs", "/dev", None)?;

@@ -125,7 +125,13 @@ impl Cgroup {
     }
 
     pub fn thaw(&self) -> Result<()> {
-        self.set("cgroup.freeze", 0)
+        self.thawer()()
+    }
+
+    /// Opens the file now, so that the clones of a snapshot need not.
+    pub fn thawer(&self) -> impl FnOnce() -> Result<()> {
+        let opened = (File::options().write(true)).open(self.0.join("cgroup.freeze"));
+        || (opened.and_then(|file| file.write_all_at(b"0", 0))).context("write to cgroup.freeze")
     }
 
     /// Kills every process, and waits until all have gone.

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use runxc_protocol::Identity;
@@ -20,10 +21,24 @@ pub fn assume(container: &Container, identity: &Identity) -> Result<()> {
         container.rename(name)?;
         tunnel::set_own_name(name);
     }
-    sys::log_failure("measure the page cache", page_cache::note_restore());
+    page_cache::note_restore();
     // Its neighbours find it anyway, when they next ask.
     sys::log_failure("announce the container", network::announce());
     Ok(())
+}
+
+/// Does beforehand what every clone of a snapshot would do alike.
+pub fn prepare() -> std::io::Result<()> {
+    random_device()?;
+    page_cache::note_snapshot()
+}
+
+fn random_device() -> std::io::Result<&'static File> {
+    static DEVICE: OnceLock<File> = OnceLock::new();
+    match DEVICE.get() {
+        Some(device) => Ok(device),
+        None => File::open("/dev/urandom").map(|new| DEVICE.get_or_init(|| new)),
+    }
 }
 
 pub fn reseed(seed: &[u8; 32]) -> Result<()> {
@@ -36,7 +51,7 @@ fn add_entropy(seed: &[u8; 32]) -> Result<()> {
     struct PoolInfo(i32, i32, [u8; 32]);
 
     let info = PoolInfo(256, 32, *seed);
-    let device = File::open("/dev/urandom")?;
+    let device = random_device()?;
     // SAFETY: the first request reads a count of bits, a length, and that many bytes. The second
     // takes no argument.
     unsafe {

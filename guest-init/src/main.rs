@@ -25,6 +25,7 @@ mod session;
 mod slots;
 mod sys;
 mod tasks;
+mod threads;
 mod tunnel;
 mod vsock;
 

@@ -20,6 +20,8 @@ const PAGE: u64 = 4096;
 
 /// Bytes of cache that came with a snapshot. Its clones share them, so freeing them gains nothing.
 static SHARED: AtomicU64 = AtomicU64::new(0);
+/// The same for the last snapshot that was taken. Measured beforehand, it costs its clones nothing.
+static SAVED: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone, Copy, Default)]
 struct Usage {
@@ -56,8 +58,12 @@ pub fn free_all() -> Result<()> {
     sys::set("/proc/sys/vm/compact_memory", 1)
 }
 
-pub fn note_restore() -> io::Result<()> {
-    Usage::of_memory().map(|usage| SHARED.store(usage.unmapped, Relaxed))
+pub fn note_snapshot() -> io::Result<()> {
+    Usage::of_memory().map(|usage| SAVED.store(usage.unmapped, Relaxed))
+}
+
+pub fn note_restore() {
+    SHARED.store(SAVED.load(Relaxed), Relaxed);
 }
 
 /// Returns what is left.

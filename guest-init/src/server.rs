@@ -17,9 +17,8 @@ use rustix::system::{RebootCommand, reboot};
 use crate::container::{self, Container};
 use crate::session::Session;
 use crate::session::requests::{self, SessionRequest};
+use crate::threads::{self, Thread};
 use crate::{clock, dial, identity, log, network, process_list, resolver, sys, tasks, vsock};
-
-const STACK_SIZE: usize = 512 << 10;
 
 /// How long a shutdown waits for the host to take what is left to send.
 const FAREWELL: Duration = Duration::from_secs(5);
@@ -36,10 +35,7 @@ pub fn serve() -> Result<()> {
     let _ = vsock::connect_to_host(READY_PORT);
     loop {
         let served = listener.accept().and_then(|connection| match connection {
-            Some(connection) => thread::Builder::new()
-                .stack_size(STACK_SIZE)
-                .spawn(|| answer(connection))
-                .map(drop),
+            Some(connection) => threads::serve(connection, answer),
             None => Ok(()),
         });
         if let Err(error) = served {
@@ -49,8 +45,18 @@ pub fn serve() -> Result<()> {
     }
 }
 
-fn answer(mut connection: File) {
-    let result = match receive_opening(&mut connection) {
+fn answer(mut connection: File) -> Thread {
+    let opening = receive_opening(&mut connection);
+    let thread = match opening {
+        Ok(Opening::Request(Request::Attach { .. } | Request::Dial { .. })) => Thread::Unchanged,
+        _ => Thread::Spent,
+    };
+    follow(opening, connection);
+    thread
+}
+
+fn follow(opening: Result<Opening, protocol::Error>, mut connection: File) {
+    let result = match opening {
         Ok(Opening::Request(request)) => carry_out(request, &mut connection),
         Ok(Opening::Task(task)) => return tasks::answer(task, &mut connection),
         Ok(Opening::UnknownTask) => return sys::reply(&mut connection, &Progress::Unsupported),
@@ -91,12 +97,17 @@ fn carry_out(request: Request, connection: &mut File) -> Result<Option<Reply>> {
             let request = SessionRequest::Suspend { connection, freeze };
             let container = container::find(&id)?;
             *sys::lock(&container.mapped_files) = Default::default();
+            sys::log_failure("start spare threads", threads::start_spares(answer));
+            sys::log_failure("prepare for a snapshot", identity::prepare());
             return container.session.send(request).map(|()| None);
         }
         Request::Attach { id, arrival } => {
             let container = container::find(&id)?;
-            identity::assume(&container, &arrival)?;
-            let request = SessionRequest::Attach(connection.try_clone()?);
+            let copy = container.clone();
+            let request = SessionRequest::Attach {
+                connection: connection.try_clone()?,
+                arrive: Box::new(move || identity::assume(&copy, &arrival)),
+            };
             return container.session.send(request).map(|()| None);
         }
         Request::Dial { port } => return dial::relay(connection, port).map(|()| None),

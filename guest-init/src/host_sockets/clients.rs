@@ -54,7 +54,8 @@ fn relay_stream(
         }
     };
     drop(listener);
-    dial::join(host, &client, || true)
+    dial::join(host, &client);
+    Ok(())
 }
 
 fn relay_datagrams(

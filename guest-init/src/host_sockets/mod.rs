@@ -48,8 +48,9 @@ pub fn call(listener: Listener, caller: Caller, host: &File) -> Result<()> {
         Listener::Bound(token) => servers::connect(token, caller)?,
         Listener::Inherited { id, number } => inherited::connect(id, number, caller)?,
     };
-    let accept = || send(&mut &*host, &Progress::Done).is_ok();
-    Ok(dial::join(host, &server.into(), accept)?)
+    send(&mut &*host, &Progress::Done)?;
+    dial::join(host, &server.into());
+    Ok(())
 }
 
 pub fn forget(id: &str) {

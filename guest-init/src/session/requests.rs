@@ -11,8 +11,15 @@ use rustix::event::{EventfdFlags, eventfd};
 
 /// The session answers on the connection that comes with it.
 pub enum SessionRequest {
-    Suspend { connection: File, freeze: bool },
-    Attach(File),
+    Suspend {
+        connection: File,
+        freeze: bool,
+    },
+    Attach {
+        connection: File,
+        /// Runs first, and may leave the session's thread in the container's UTS namespace.
+        arrive: Box<dyn FnOnce() -> Result<()> + Send>,
+    },
 }
 
 pub struct Messenger(Sender<SessionRequest>, Arc<OwnedFd>);

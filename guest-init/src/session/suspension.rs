@@ -27,16 +27,19 @@ impl Session<'_> {
         for request in duties.requests.take() {
             match request {
                 SessionRequest::Suspend { connection, freeze } => {
+                    let thaw = duties.cgroup.thawer();
                     let moved = self.suspend(connection, freeze, duties)?;
                     // The copy of a paused container runs.
                     if freeze || moved {
-                        sys::log_failure("thaw a container", duties.cgroup.thaw());
+                        sys::log_failure("thaw a container", thaw());
                     }
                     if moved {
                         send(&mut self.connection, &Reply::Done)?;
                     }
                 }
-                SessionRequest::Attach(connection) => refuse(connection, "has not been moved"),
+                SessionRequest::Attach { connection, .. } => {
+                    refuse(connection, "has not been moved")
+                }
             }
         }
         Ok(())
@@ -64,7 +67,13 @@ impl Session<'_> {
         }
         let successor = loop {
             match duties.requests.wait()? {
-                SessionRequest::Attach(connection) => break connection,
+                SessionRequest::Attach {
+                    mut connection,
+                    arrive,
+                } => match arrive() {
+                    Ok(()) => break connection,
+                    Err(error) => sys::reply(&mut connection, &Reply::Failed(sys::failure(&error))),
+                },
                 SessionRequest::Suspend { connection, .. } => {
                     refuse(connection, "is still arriving")
                 }

@@ -91,8 +91,9 @@ pub fn accept(flow: u16, host: &File) -> Result<()> {
         let (socket, _) = listener.accept()?;
         drop(listener);
         socket.set_nodelay(true)?;
-        let begin = || send(&mut &*host, &Event::Done).is_ok();
-        Ok(dial::join(host, &File::from(OwnedFd::from(socket)), begin)?)
+        send(&mut &*host, &Event::Done)?;
+        dial::join(host, &File::from(OwnedFd::from(socket)));
+        Ok(())
     };
     let result = relay();
     sys::lock(&tunnel.flows).close(flow);
