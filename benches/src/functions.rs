@@ -96,6 +96,9 @@ fn from_clones(container: &Container, standby: bool, mut add: impl FnMut(&str, f
         if !standby {
             (0..5).for_each(|_| ask());
             add("Warm", meter::measure(&mut ask).1.amount);
+            sleep(REST);
+            let whole_life = || (ask(), sleep(REST));
+            add("Until it has gone", meter::measure(whole_life).1.amount);
         }
     }
 }

@@ -1,10 +1,11 @@
 //! runxc-fn, in a network namespace of its own.
 
+use std::collections::BTreeSet;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::{fs, thread};
 
-use crate::{Namespace, Rootfs, Run, Running, TIME_LIMIT, sh};
+use crate::{Namespace, Rootfs, Run, Running, TIME_LIMIT, sh, wait_until};
 
 /// The fields are dropped in this order.
 pub struct FunctionHost {
@@ -101,7 +102,25 @@ impl FunctionHost {
     }
 
     pub fn monitors(&self) -> Vec<u32> {
-        self.nurseries().into_iter().flat_map(children).collect()
+        let name = |pid| fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+        // A nursery also forks the process that builds a spare jail.
+        let all = self.nurseries().into_iter().flat_map(children);
+        all.filter(|&pid| name(pid).trim() == "runxc:monitor")
+            .collect()
+    }
+
+    /// Waits until the only function has no process, and returns the cgroup for its next clone.
+    pub fn wait_for_rest(&self) -> String {
+        let (nurseries, mut cgroups) = (self.nurseries(), String::new());
+        wait_until("the function to rest", || {
+            // A clone's cgroup outlives its monitor for a moment.
+            let before = std::mem::replace(&mut cgroups, Self::cgroups(&nurseries));
+            let names = BTreeSet::from_iter(cgroups.lines().map(|dir| dir.rsplit('/').next()));
+            names.len() == 1
+                && children(nurseries[0]).is_empty()
+                && before == Self::cgroups(&nurseries)
+        });
+        cgroups.lines().next().unwrap().to_owned()
     }
 
     /// The cgroups of the clones of these nurseries.

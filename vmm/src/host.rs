@@ -5,8 +5,9 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{FromRawFd, IntoRawFd};
 use std::path::Path;
+use std::sync::OnceLock;
 
-use kvm_bindings::KVM_API_VERSION;
+use kvm_bindings::{KVM_API_VERSION, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
 use kvm_ioctls::{Cap, Kvm, VcpuExit};
 use vm_memory::{Bytes, GuestAddress};
 
@@ -47,6 +48,23 @@ fn open(path: &Path) -> Result<File, HostError> {
         Some(libc::EACCES | libc::EPERM) => HostError::Denied,
         _ => HostError::Unusable(format!("cannot open {}: {error}", path.display())),
     })
+}
+
+/// Asks KVM now what each later VM of this process or of its forks would.
+pub fn examine_kvm(kvm: &File) -> Result<(), Error> {
+    let kvm = adopt(kvm.try_clone().during("copy a descriptor")?);
+    supported_cpuid(&kvm).map(drop)
+}
+
+/// KVM runs `cpuid` for each entry, which on a nested host is a VM exit.
+pub(crate) fn supported_cpuid(kvm: &Kvm) -> Result<&'static [kvm_cpuid_entry2], Error> {
+    static KNOWN: OnceLock<Vec<kvm_cpuid_entry2>> = OnceLock::new();
+    if let Some(known) = KNOWN.get() {
+        return Ok(known);
+    }
+    let cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES);
+    let cpuid = cpuid.during("read KVM's CPUID")?;
+    Ok(KNOWN.get_or_init(|| cpuid.as_slice().to_vec()))
 }
 
 /// [`open_kvm`], then [`check_kvm`].

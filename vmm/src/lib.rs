@@ -39,7 +39,7 @@ pub use cpu_model::{CpuGeneration, CpuModel};
 pub use deprecated::*;
 pub use error::Error;
 pub use exit::{Exit, ExitReason};
-pub use host::{HostError, check_host, check_kvm, check_kvm_briefly, open_kvm};
+pub use host::{HostError, check_host, check_kvm, check_kvm_briefly, examine_kvm, open_kvm};
 pub use machine::Machine;
 pub use memory::Paging;
 pub use processor::Processor;

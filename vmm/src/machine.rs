@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
-use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
+use kvm_bindings::kvm_cpuid_entry2;
 use kvm_ioctls::VmFd;
 
 use crate::bus::Bus;
@@ -12,7 +12,6 @@ use crate::config::{Config, DISK_SLOTS, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Share,
 use crate::console::Console;
 use crate::cpu::{Vcpu, features, policy};
 use crate::cpu_model::CpuGeneration;
-use crate::doorbells::Doorbells;
 use crate::error::{During, Error};
 use crate::exit::{Ending, ExitReason};
 use crate::memory::{self, Memory, Paging};
@@ -23,7 +22,7 @@ use crate::sync::{event, lock};
 use crate::thread::spawn;
 use crate::virtio::{self, Interrupt, Worker};
 use crate::vm::{Parts, Vm};
-use crate::{boot, host, layout};
+use crate::{boot, doorbells, host, layout};
 
 /// The network slots, vsock, rng and balloon. The share comes after them, and then the disk slots.
 const FIXED_DEVICES: usize = NIC_SLOTS as usize + 3;
@@ -43,6 +42,7 @@ pub struct Machine {
     inotify: Option<OwnedFd>,
     vsock: Vsock,
     takes_disks: bool,
+    file_threads: usize,
 }
 
 impl Machine {
@@ -81,10 +81,7 @@ impl Machine {
         // No PIT: the guest has kvm-clock and the TSC deadline timer.
         vm.create_irq_chip()
             .during("create the interrupt controllers")?;
-        let cpuid = kvm
-            .get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)
-            .during("read KVM's CPUID")?;
-        let supported = cpuid.as_slice().to_vec();
+        let supported = host::supported_cpuid(&kvm)?.to_vec();
         let vcpus = (0..config.vcpus).map(|id| Vcpu::new(&vm, id));
         let mut vcpus = vcpus.collect::<Result<Vec<_>, _>>()?;
 
@@ -129,6 +126,7 @@ impl Machine {
             inotify: None,
             vsock: config.vsock,
             takes_disks: false,
+            file_threads: virtio::FILE_THREADS,
         })
     }
 
@@ -150,6 +148,14 @@ impl Machine {
     pub fn with_disks(self, takes_disks: bool) -> Self {
         Self {
             takes_disks,
+            ..self
+        }
+    }
+
+    /// For a share whose files are never synced to a disk, and so need fewer threads.
+    pub fn with_volatile_share(self) -> Self {
+        Self {
+            file_threads: virtio::VOLATILE_FILE_THREADS,
             ..self
         }
     }
@@ -203,12 +209,13 @@ impl Machine {
                     }
                 })
             };
-            spawn(Kind::Files, ending, (0..virtio::FILE_THREADS).map(thread))?;
+            spawn(Kind::Files, ending, (0..self.file_threads).map(thread))?;
         }
-        // An empty network slot waits for its tap.
-        let doorbells = Doorbells::new(&self.vm)?;
-        for (index, transport) in transports.iter().enumerate().skip(NIC_SLOTS.into()) {
-            doorbells.wire(index, transport)?;
+        // A network slot waits for its tap, and rng and balloon are kicked too seldom to gain.
+        for index in [NIC_SLOTS.into(), FIXED_DEVICES] {
+            if let Some(transport) = transports.get(index) {
+                doorbells::wire(&self.vm, index, transport)?;
+            }
         }
         if takes_disks {
             let mut disks = new_worker()?;
@@ -239,7 +246,6 @@ impl Machine {
             },
             ending: ending.clone(),
             kvm: self.vm,
-            doorbells,
             vcpus: self.vcpus.into_iter().map(Mutex::new).collect(),
             supported: self.supported,
             paging: self.paging,

@@ -86,6 +86,16 @@ pub fn populate(memory: &Memory, range: Range<u64>) -> io::Result<()> {
     Ok(())
 }
 
+/// Gives each of these pages a mapping of its own, as far as Linux allows.
+pub fn separate(memory: &Memory, range: Range<u64>) {
+    let every_other = range.step_by(2).map(|page| page..page + 1);
+    for page in every_other.flat_map(|page| slices_of(memory, page).flatten()) {
+        let start = page.ptr_guard_mut().as_ptr().cast();
+        // SAFETY: the page is our own mapping, and keeps its contents.
+        let _ = unsafe { madvise(start, page.len(), Advice::Random) };
+    }
+}
+
 /// Puts a part of a file in the place of these pages. `sharing` is `SHARED` or `PRIVATE`.
 pub fn map_file(
     memory: &Memory,

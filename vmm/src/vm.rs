@@ -14,7 +14,7 @@ use kvm_ioctls::VmFd;
 use crate::bus::Bus;
 use crate::config::{Disk, NIC_SLOTS, Nic};
 use crate::cpu::Vcpu;
-use crate::doorbells::Doorbells;
+use crate::doorbells;
 use crate::error::Error;
 use crate::exit::{Ending, Exit, ExitReason};
 use crate::layout::VIRTIO_DEVICES;
@@ -31,7 +31,6 @@ pub(crate) struct Parts {
     pub bus: Bus,
     pub ending: Arc<Ending>,
     pub kvm: Arc<VmFd>,
-    pub doorbells: Doorbells,
     /// Each is locked by its thread, unless the VM is paused.
     pub vcpus: Vec<Mutex<Vcpu>>,
     /// What each vCPU has told the guest of itself.
@@ -150,7 +149,7 @@ impl Vm {
     /// Fills an empty slot. The guest then binds its virtio-mmio driver to it.
     pub fn attach_nic(&self, slot: u8, nic: Nic) -> Result<(), Error> {
         let device = self.slot(slot)?;
-        self.0.doorbells.wire(slot.into(), device)?;
+        doorbells::wire(&self.0.kvm, slot.into(), device)?;
         device.with(|net: &mut Net| net.attach(nic))
     }
 
@@ -179,9 +178,7 @@ impl Vm {
                 most => format!("a VM has at most {most} block devices"),
             })
         })?;
-        self.0
-            .doorbells
-            .wire(VIRTIO_DEVICES.len() + slot, &slots[slot])?;
+        doorbells::wire(&self.0.kvm, VIRTIO_DEVICES.len() + slot, &slots[slot])?;
         slots[slot].with(|block: &mut Block| block.0 = Some(disk));
         Ok(slot as u8)
     }

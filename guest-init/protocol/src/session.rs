@@ -23,7 +23,10 @@ pub struct Session {
     connection: BufReader<UnixStream>,
     remote: Remote,
     inputs: BTreeMap<u32, Arc<Watched<Credit>>>,
-    outputs: BTreeMap<u32, (Arc<Watched<Backlog>>, JoinHandle<()>)>,
+    outputs: BTreeMap<u32, Arc<Watched<Backlog>>>,
+    /// The work of each output that has no thread yet.
+    unstarted: BTreeMap<u32, Box<dyn FnOnce() + Send + Sync>>,
+    writers: Vec<JoinHandle<()>>,
 }
 
 /// Signals and resizes a session's process from any thread.
@@ -51,6 +54,8 @@ impl Session {
             connection: BufReader::new(connection),
             inputs: BTreeMap::new(),
             outputs: BTreeMap::new(),
+            unstarted: BTreeMap::new(),
+            writers: Vec::new(),
         })
     }
 
@@ -72,11 +77,25 @@ impl Session {
 
     /// Copies the process's output to `sink`, and drops that at the end.
     pub fn output(&mut self, stream: u32, sink: impl Write + Send + 'static) -> io::Result<()> {
-        let backlog = Watched::new(Backlog::default());
-        let (shared, remote) = (backlog.clone(), self.remote());
-        let thread =
-            thread::Builder::new().spawn(move || copy_out(sink, stream, &shared, &remote))?;
-        self.outputs.insert(stream, (backlog, thread));
+        let writer = self.writer(stream, sink);
+        self.start(writer)
+    }
+
+    /// The same for a process that seldom writes. The thread starts when it first does, and if that
+    /// fails, so does the session.
+    pub fn rare_output(&mut self, stream: u32, sink: impl Write + Send + Sync + 'static) {
+        let writer = self.writer(stream, sink);
+        self.unstarted.insert(stream, Box::new(writer));
+    }
+
+    fn writer<W: Write>(&mut self, stream: u32, sink: W) -> impl FnOnce() + use<W> {
+        let (backlog, remote) = (Watched::new(Backlog::default()), self.remote());
+        self.outputs.insert(stream, backlog.clone());
+        move || copy_out(sink, stream, &backlog, &remote)
+    }
+
+    fn start(&mut self, writer: impl FnOnce() + Send + 'static) -> io::Result<()> {
+        self.writers.push(thread::Builder::new().spawn(writer)?);
         Ok(())
     }
 
@@ -101,10 +120,10 @@ impl Session {
         for credit in self.inputs.values() {
             credit.change(|credit| credit.broken = true);
         }
-        for (backlog, _) in self.outputs.values() {
+        for backlog in self.outputs.values() {
             backlog.change(|backlog| backlog.ended = true);
         }
-        for (_, thread) in self.outputs.into_values() {
+        for thread in self.writers {
             // Output has been lost, so no exit status would be true.
             thread
                 .join()
@@ -113,10 +132,13 @@ impl Session {
         result
     }
 
-    fn dispatch(&self, stream: u32, event: StreamEvent) -> Result<(), Error> {
+    fn dispatch(&mut self, stream: u32, event: StreamEvent) -> Result<(), Error> {
         const UNKNOWN: Error = Error::Violation("it named a stream that does not exist");
+        if let Some(writer) = self.unstarted.remove(&stream) {
+            self.start(writer)?;
+        }
         let input = || self.inputs.get(&stream).ok_or(UNKNOWN);
-        let output = || self.outputs.get(&stream).map(|o| &o.0).ok_or(UNKNOWN);
+        let output = || self.outputs.get(&stream).ok_or(UNKNOWN);
         match event {
             StreamEvent::Data(data) => output()?.change(|backlog| {
                 if backlog.bytes.len() + data.len() > WINDOW {

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use http_body_util::BodyExt;
 use hyper::Request;
-use hyper::header::{CONNECTION, HOST};
+use hyper::header::HOST;
 use runxc_lifecycle::{Bridge, Sandbox, Template};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use crate::config::Function;
-use crate::http::upstream::{self, RequestBody};
+use crate::http::upstream::{self, Connection, RequestBody};
 use crate::support::blocking;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
@@ -51,10 +51,14 @@ impl Booted {
     }
 }
 
-/// Ends a template's first clone after some work, to learn which pages the others will write.
-pub async fn learn_from(template: Arc<Template>, clone: Arc<Sandbox>) -> Result<()> {
+/// Ends a template's only clone after some work, to learn which pages the others will use.
+pub async fn learn_from(
+    template: Arc<Template>,
+    clone: Arc<Sandbox>,
+    lesson: fn(&Template, Sandbox) -> runxc_lifecycle::Result<()>,
+) -> Result<()> {
     let clone = Arc::into_inner(clone).context("the first clone is still in use")?;
-    Ok(blocking(move || template.learn_from(clone)).await?)
+    Ok(blocking(move || lesson(&template, clone)).await?)
 }
 
 async fn warm_up(instance: &Arc<Sandbox>, function: &Function, last_error: &mut anyhow::Error) {
@@ -67,18 +71,17 @@ async fn warm_up(instance: &Arc<Sandbox>, function: &Function, last_error: &mut 
     }
 }
 
-pub async fn probe(instance: &Arc<Sandbox>, function: &Function) -> Result<()> {
+/// Returns the connection, which is still open, as it is after a real request.
+pub async fn probe(instance: &Arc<Sandbox>, function: &Function) -> Result<Connection> {
     let mut connection = upstream::connect(instance, function.port()).await?;
     let Some(route) = &function.ready else {
-        return Ok(());
+        return Ok(connection);
     };
-    let request = Request::get(route.0.as_str())
-        .header(HOST, "localhost")
-        .header(CONNECTION, "close");
+    let request = Request::get(route.0.as_str()).header(HOST, "localhost");
     let request = request.body(RequestBody::default())?;
     let mut response = connection.send_request(request).await?;
     let status = response.status();
     ensure!(status.is_success(), "GET {} answers {status}", route.0);
     while response.frame().await.transpose()?.is_some() {}
-    Ok(())
+    Ok(connection)
 }

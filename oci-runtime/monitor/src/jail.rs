@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use runxc_spec::Rights;
 use runxc_sys::mount::{self, Depth};
@@ -43,14 +43,35 @@ pub fn inotify() -> Option<OwnedFd> {
     instance.ok()
 }
 
-/// Confines the calling process, which has a mount namespace to itself. `tree` is as for [`attach`].
-pub fn enter(rights: &Rights, tree: Option<(&str, OwnedFd)>) -> io::Result<Own> {
+/// What a monitor's jail starts with.
+pub enum Contents<'a> {
+    Nothing,
+    /// As for [`attach`].
+    Tree(&'a str, OwnedFd),
+    /// A namespace from [`build`].
+    Built(OwnedFd),
+}
+
+impl Contents<'_> {
+    pub(crate) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        match self {
+            Self::Nothing => None,
+            Self::Tree(_, fd) | Self::Built(fd) => Some(fd.as_fd()),
+        }
+    }
+}
+
+/// Turns the mount namespace that the calling process has to itself into a jail, and returns it.
+pub fn build(name: &str, tree: OwnedFd) -> io::Result<OwnedFd> {
+    let namespace = File::open("/proc/self/ns/mnt")?;
+    replace_root(Some((name, tree))).map(|()| namespace.into())
+}
+
+fn replace_root(tree: Option<(&str, OwnedFd)>) -> io::Result<()> {
     mount_change(
         "/",
         MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
     )?;
-    let descriptors = mount::clone("/proc/self/fd", Depth::Top)?;
-    let own = mount::clone("/proc/self", Depth::Top)?;
     let root = mount::skeleton()?;
     if let Some((name, _)) = tree {
         rustix::fs::mkdirat(&root, name, Mode::from(0o755))?;
@@ -58,9 +79,20 @@ pub fn enter(rights: &Rights, tree: Option<(&str, OwnedFd)>) -> io::Result<Own> 
     mount::make_read_only(&root, Depth::Top)?;
     mount::attach(&root, File::open("/proc")?)?;
     mount::pivot_into(root)?;
-    if let Some((name, tree)) = tree {
-        mount::attach(tree, File::open(name)?)?;
-    }
+    tree.map_or(Ok(()), |(name, tree)| {
+        mount::attach(tree, File::open(name)?)
+    })
+}
+
+/// Confines the calling process. Unless the jail is built, it must have a mount namespace to itself.
+pub fn enter(rights: &Rights, contents: Contents) -> io::Result<Own> {
+    let descriptors = mount::clone("/proc/self/fd", Depth::Top)?;
+    let own = mount::clone("/proc/self", Depth::Top)?;
+    match contents {
+        Contents::Nothing => replace_root(None),
+        Contents::Tree(name, tree) => replace_root(Some((name, tree))),
+        Contents::Built(namespace) => switch_to(namespace),
+    }?;
 
     let both = |limit| Rlimit {
         current: Some(limit),

@@ -1,7 +1,7 @@
 //! What a VM is made of. Its files are opened beforehand, with the caller's rights.
 
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use runxc_error::{Context, Error, Result};
@@ -23,10 +23,14 @@ pub struct VmSpec {
     pub source: Source,
     /// Of a template's clones.
     pub working_set: WorkingSet,
+    /// The pages that those only read.
+    pub read_set: WorkingSet,
     /// Whether those tend to stay small, so that huge pages would be wasted on them.
     pub has_small_clones: bool,
     /// That costs a thread.
     pub takes_disks: bool,
+    /// All that it can write is in the host's memory, which saves threads.
+    pub has_volatile_files: bool,
     #[serde(with = "optional_fd")]
     pub kernel_log: Option<File>,
     /// Without it, only the first holder can reach the monitor.
@@ -90,11 +94,19 @@ impl VmSpec {
             resources,
             source,
             working_set: WorkingSet::default(),
+            read_set: WorkingSet::default(),
             has_small_clones: true,
             takes_disks: false,
+            has_volatile_files: false,
             kernel_log: None,
             listener: None,
         })
+    }
+
+    /// Has every later VM start from this snapshot.
+    pub fn clone_from_now_on(&mut self, snapshot: File) -> Result<()> {
+        self.source = Source::Template(Snapshot::open(snapshot)?.into_resident()?);
+        Ok(runxc_vmm::examine_kvm(&self.kvm)?)
     }
 
     /// Lets later commands reach the monitor.
@@ -124,12 +136,12 @@ impl VmSpec {
     }
 
     /// Jails the process, and makes a VM that has yet to run. Also returns its snapshot.
-    pub(crate) fn build(self, tree: Option<(&str, OwnedFd)>) -> Result<(Vm, Option<Snapshot>)> {
+    pub(crate) fn build(self, contents: jail::Contents) -> Result<(Vm, Option<Snapshot>)> {
         fork::detach_as(c"runxc:monitor");
         signals::unblock_all();
         privileges::become_root().context("cannot become root of the user namespace")?;
         let (resources, inotify) = (&self.resources, jail::inotify());
-        let jailed = jail::enter(&resources.rights, tree);
+        let jailed = jail::enter(&resources.rights, contents);
         let own = jailed.context("cannot jail the monitor as process.user")?;
         let small_pages = self.has_small_clones && matches!(self.source, Source::Template(_));
         let (boot, image, snapshot) = match self.source {
@@ -175,7 +187,10 @@ impl VmSpec {
         let machine = Machine::create(config, image.as_ref(), resources.boot.generation());
         let start = |machine: Machine| {
             let machine = inotify.into_iter().fold(machine, Machine::with_inotify);
-            let machine = machine.with_disks(self.takes_disks);
+            let mut machine = machine.with_disks(self.takes_disks);
+            if self.has_volatile_files {
+                machine = machine.with_volatile_share();
+            }
             machine.with_mountinfo(own.mountinfo).start_paused()
         };
         match machine.and_then(start) {

@@ -4,6 +4,7 @@ use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rustix::process::{Pid, WaitOptions, WaitStatus, waitpid};
@@ -14,21 +15,55 @@ use crate::signals::Name;
 
 /// The status of a helper that failed, as opposed to one that reports a container's.
 pub const FAILED: u8 = 255;
+/// The libc crate has it as an `int`, which it overflows.
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 /// Runs `child` in a new process, which exits with its result. It gets the new `namespaces`. The
 /// parent drops `child`, and so closes the descriptors that were moved into it.
 ///
 /// This fails in a process that has several threads, so only helpers call it.
 pub fn fork(namespaces: UnshareFlags, child: impl FnOnce() -> u8) -> io::Result<Pid> {
-    if fs::read_dir("/proc/self/task")?.count() != 1 {
+    fork_into(None, namespaces, child)
+}
+
+/// The same, in the directory of a v2 cgroup. To move a process there later can take a grace period
+/// of the kernel, which is some 10 ms.
+pub fn fork_into(
+    cgroup: Option<File>,
+    namespaces: UnshareFlags,
+    child: impl FnOnce() -> u8,
+) -> io::Result<Pid> {
+    // The directory has two links, and one for each thread.
+    if fs::metadata("/proc/self/task")?.nlink() != 3 {
         return Err(io::Error::other("the calling process has several threads"));
     }
     // unshare(2) would let a process give a new PID namespace to only one of its children.
-    let flags = u64::from(namespaces.bits()) | libc::SIGCHLD as u64;
+    let (flags, signal) = (u64::from(namespaces.bits()), libc::SIGCHLD as u64);
     // SAFETY: without a stack, clone is fork. This is the only thread, so the child inherits no lock
     // that another one holds. Its pthread_t keeps the parent's thread ID, and nothing here uses it.
-    let pid =
-        checked(unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, 0usize, 0usize, 0usize) })?;
+    let pid = checked(unsafe {
+        match &cgroup {
+            // Some seccomp profiles refuse clone3, so it is called only where it is needed.
+            None => libc::syscall(
+                libc::SYS_clone,
+                flags | signal,
+                0usize,
+                0usize,
+                0usize,
+                0usize,
+            ),
+            Some(dir) => {
+                let arguments = libc::clone_args {
+                    flags: flags | CLONE_INTO_CGROUP,
+                    exit_signal: signal,
+                    cgroup: dir.as_raw_fd() as u64,
+                    ..std::mem::zeroed()
+                };
+                libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments))
+            }
+        }
+    })?;
+    drop(cgroup);
     match Pid::from_raw(pid as i32) {
         Some(pid) => Ok(pid),
         None => exit(catch_unwind(AssertUnwindSafe(child)).unwrap_or(FAILED)),

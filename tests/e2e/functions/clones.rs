@@ -77,8 +77,8 @@ fn each_clone_on_a_bridge_has_its_own_address() {
     let settings = "[network]\nbridge = 'br0'\nfirst = '10.9.0.10'\nlast = '10.9.0.19'";
     let host = FunctionHost::start_in(network, settings, &[("f", "fresh = true")]);
     let seen = [(); 2].map(|()| host.ok("/f/call/10.9.0.1"));
-    // The template and the clone that shows its working set have had the first two.
-    assert_eq!(seen, ["10.9.0.12", "10.9.0.13"]);
+    // The template and the clones that show its working set have had the first three.
+    assert_eq!(seen, ["10.9.0.13", "10.9.0.14"]);
     wait_until("the taps to go", || {
         let mut ip = host.network.command("ip");
         ip.args(["link", "show", "master", "br0"])

@@ -13,8 +13,10 @@ fn requests_are_answered_rightly_or_refused_while_clones_are_killed() {
     let host = FunctionHost::start(&[("f", "concurrency = 16; max_instances = 4; idle = '2s'")]);
     let pids = [host.process.pid(), host.nurseries()[0]];
     let descriptors = || pids.map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count());
-    wait_until("the template to end", || host.monitors().is_empty());
-    let at_rest = descriptors();
+    host.wait_for_rest();
+    // A spare jail takes two, and any mount on the host drops it.
+    let [own, nursery] = descriptors();
+    let at_rest = [own, nursery + 2];
 
     let (next, failures, mut kills) = (AtomicU32::new(0), AtomicU32::new(0), 0);
     let ask = || {
@@ -51,8 +53,6 @@ fn requests_are_answered_rightly_or_refused_while_clones_are_killed() {
         host.monitors().is_empty() && descriptors() <= at_rest
     });
     assert_eq!(host.metric("instances"), 0.0);
-    wait_until("the cgroups to go", || {
-        FunctionHost::cgroups(&pids).is_empty()
-    });
+    host.wait_for_rest();
     assert_eq!(host.ok("/f/echo/still"), "still");
 }

@@ -6,4 +6,5 @@ mod deploy;
 mod limits;
 mod load;
 mod python;
+mod spare;
 mod start_and_stop;

@@ -3,8 +3,6 @@
 //! On installing a filter, the kernel compiles it and runs it for every call's number, once for
 //! each thread. seccompiler's own programs are longer, and a clone's start would show it.
 
-use std::collections::BTreeMap;
-
 use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
 use seccompiler::{BackendError, BpfProgram, sock_filter};
 
@@ -19,7 +17,6 @@ const ARGUMENTS: u32 = 16;
 const GROUP: usize = 8;
 
 /// Every jump goes forward, so the program is written from its end.
-#[derive(Default)]
 struct Backwards(Vec<sock_filter>);
 
 /// An instruction, by its distance from the end.
@@ -35,28 +32,24 @@ pub enum Scope<'a> {
 
 /// A call in scope that no rule allows traps. One of another architecture kills the process.
 pub fn compile(rules: &[Rule], scope: Scope, pid: u32) -> Result<BpfProgram, BackendError> {
-    let numbers = match scope {
+    let mut numbers = match scope {
         Scope::All => rules.iter().map(|rule| rule.call).collect(),
         Scope::Only(calls) => calls.to_vec(),
     };
-    let mut calls = BTreeMap::from_iter(numbers.into_iter().map(|call| (call as u32, Vec::new())));
-    for rule in rules {
-        if let Some(conditions) = calls.get_mut(&(rule.call as u32)) {
-            conditions.push(rule.condition);
-        }
-    }
-    let mut program = Backwards::default();
+    numbers.sort_unstable();
+    numbers.dedup();
+    let mut rules = rules.to_vec();
+    rules.sort_by_key(|rule| rule.call);
+    let mut program = Backwards(Vec::with_capacity(2 * rules.len()));
     let kill = program.add(BPF_RET, libc::SECCOMP_RET_KILL_PROCESS);
     let allow = program.add(BPF_RET, libc::SECCOMP_RET_ALLOW);
     let trap = program.add(BPF_RET, libc::SECCOMP_RET_TRAP);
-    let mut examine = |(number, conditions): (u32, Vec<Condition>)| {
-        let start = program.examine(&conditions, pid, allow, trap)?;
-        Ok((number, start))
+    let examine = |number: i64| {
+        let rest = &rules[rules.partition_point(|rule| rule.call < number)..];
+        let own = &rest[..rest.partition_point(|rule| rule.call == number)];
+        Ok((number as u32, program.examine(own, pid, allow, trap)?))
     };
-    let calls: Vec<_> = calls
-        .into_iter()
-        .map(&mut examine)
-        .collect::<Result<_, _>>()?;
+    let calls: Vec<_> = numbers.into_iter().map(examine).collect::<Result<_, _>>()?;
 
     let unlisted = match scope {
         Scope::All => trap,
@@ -95,15 +88,15 @@ impl Backwards {
         Ok(Label(self.0.len()))
     }
 
-    /// Goes to `allow` if one of the conditions holds.
+    /// Goes to `allow` if one of the rules holds.
     fn examine(
         &mut self,
-        conditions: &[Condition],
+        rules: &[Rule],
         pid: u32,
         allow: Label,
         mut next: Label,
     ) -> Result<Label, BackendError> {
-        let comparison = |condition: &Condition| match *condition {
+        let comparison = |rule: &Rule| match rule.condition {
             Condition::Always => None,
             Condition::Masked {
                 argument,
@@ -112,11 +105,7 @@ impl Backwards {
             } => Some((argument, mask, value as u32)),
             Condition::FirstIsThisProcess => Some((0, u32::MAX, pid)),
         };
-        let Some(all) = conditions
-            .iter()
-            .map(comparison)
-            .collect::<Option<Vec<_>>>()
-        else {
+        let Some(all) = rules.iter().map(comparison).collect::<Option<Vec<_>>>() else {
             return Ok(allow);
         };
         for alike in all.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {

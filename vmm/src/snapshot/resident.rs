@@ -73,7 +73,7 @@ pub fn collapse(file: &File, offset: u64) {
     }
 }
 
-fn union(mut ranges: Vec<Range<u64>>) -> Vec<Range<u64>> {
+pub fn union(mut ranges: Vec<Range<u64>>) -> Vec<Range<u64>> {
     ranges.sort_by_key(|range| range.start);
     ranges.dedup_by(|next, kept| {
         let touches = next.start <= kept.end;

@@ -1,13 +1,16 @@
-//! The pages that every clone of a snapshot is about to write.
+//! The pages that every clone of a snapshot is about to write or read.
 //!
 //! Left to the guest, each costs up to three VM exits: for a read, for the write, and once more
 //! because the copy has invalidated KVM's mapping. Copied and mapped beforehand, it costs none.
 
+use std::collections::BTreeSet;
+use std::iter;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 use super::populated::{self, Touch};
+use super::resident::union;
 use crate::error::{During, Error};
 use crate::memory::{self, HUGE_PAGE, PAGE};
 use crate::pages::{self, PageSet};
@@ -18,7 +21,11 @@ use crate::vm::Vm;
 const MAX_PAGES: u64 = (8 << 20) / PAGE;
 const MAX_RUNS: usize = 1024;
 /// A guest takes new pages beside those that it has.
-const MARGIN: u64 = HUGE_PAGE / PAGE;
+const MARGIN: u64 = BLOCK;
+/// The pages of one huge page.
+const BLOCK: u64 = HUGE_PAGE / PAGE;
+/// Linux allows a process 65,530 mappings.
+const MAX_SEPARATED: usize = 32;
 
 /// Each run's first page and its length. It is only a hint, and any value is safe to use.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -56,32 +63,73 @@ impl WorkingSet {
 impl Vm {
     /// What this VM has written since it was [loaded](Self::load), in and near the snapshot's pages.
     pub fn working_set(&self) -> Result<WorkingSet, Error> {
+        self.touched(Touch::Write).map(WorkingSet::of)
+    }
+
+    /// Makes a later [`read_set`](Self::read_set) exact, at the price of thousands of mappings. The
+    /// VM must be [prefaulted](Self::prefault), and have yet to run.
+    ///
+    /// For a read, Linux maps the neighbouring pages too, but only those of the same mapping.
+    pub fn trace_reads(&self) -> Result<(), Error> {
+        for block in self.written_blocks()?.into_iter().take(MAX_SEPARATED) {
+            memory::separate(&self.0.bus.memory, block * BLOCK..(block + 1) * BLOCK);
+        }
+        Ok(())
+    }
+
+    /// What this VM has only read. One page stands for a huge page that nothing has written to.
+    pub fn read_set(&self) -> Result<WorkingSet, Error> {
+        let (mut touched, written) = (self.touched(Touch::Any)?, self.touched(Touch::Write)?);
+        let split = self.written_blocks()?;
+        let (mut read, mut from) = (PageSet::new(memory::pages(&self.0.bus.memory)), 0);
+        while let Some(page) = touched.pop(from) {
+            if !written.contains(page) {
+                read.insert(page..page + 1);
+            }
+            from = match split.contains(&(page / BLOCK)) {
+                true => page + 1,
+                false => (page + 1).next_multiple_of(BLOCK),
+            };
+        }
+        Ok(WorkingSet::of(read))
+    }
+
+    fn written_blocks(&self) -> Result<BTreeSet<u64>, Error> {
+        let mut written = self.touched(Touch::Write)?;
+        let pages = iter::successors(written.pop(0), |&page| written.pop(page));
+        Ok(pages.map(|page| page / BLOCK).collect())
+    }
+
+    fn touched(&self, touch: Touch) -> Result<PageSet, Error> {
         let (memory, mut searched) = (&self.0.bus.memory, 0);
         let pages = memory::pages(memory);
-        let mut written = PageSet::new(pages);
+        let mut touched = PageSet::new(pages);
         if let Some(page_map) = &self.0.page_map {
             for extent in lock(&self.0.mapped).iter() {
                 let start = extent.start.saturating_sub(MARGIN).max(searched);
                 searched = pages.min(extent.end + MARGIN);
-                let near = (Touch::Write, start..searched);
-                populated::add_to(&mut written, memory, page_map, near)
-                    .during("find the memory that the guest has written")?;
+                populated::add_to(&mut touched, memory, page_map, (touch, start..searched))
+                    .during("find the memory that the guest has used")?;
             }
         }
-        Ok(WorkingSet::of(written))
+        Ok(touched)
     }
 
     /// For a VM that is loaded and has yet to run. The calling thread must not be confined.
     pub fn prefault(&self, set: &WorkingSet) {
+        self.prefault_with(set, &WorkingSet::default());
+    }
+
+    /// The same, and maps the pages of a [`read_set`](Self::read_set) without copying them.
+    pub fn prefault_with(&self, written: &WorkingSet, read: &WorkingSet) {
         let (memory, vcpu) = (&self.0.bus.memory, lock(&self.0.vcpus[0]));
-        let mut can_map = true;
-        for run in set.runs(memory::pages(memory)) {
-            // What an older host cannot do here, the guest's faults do later.
-            if memory::populate(memory, run.clone()).is_err() {
-                return;
-            }
-            let (address, len) = (pages::address_of(run.start), (run.end - run.start) * PAGE);
-            can_map = can_map && vcpu.map(address.0, len).is_ok();
+        let pages = memory::pages(memory);
+        // What an older host cannot do here, the guest's faults do later.
+        if (written.runs(pages)).all(|run| memory::populate(memory, run).is_ok()) {
+            let all = union(written.runs(pages).chain(read.runs(pages)).collect());
+            let _ = (all.into_iter().flat_map(pages::within_regions)).try_for_each(|run| {
+                vcpu.map(pages::address_of(run.start).0, (run.end - run.start) * PAGE)
+            });
         }
     }
 }

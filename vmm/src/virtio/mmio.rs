@@ -37,7 +37,6 @@ pub const QUEUE_SIZE_CHOSEN: u64 = VIRTIO_MMIO_QUEUE_NUM as u64;
 pub const QUEUE_READY: u64 = VIRTIO_MMIO_QUEUE_READY as u64;
 pub const QUEUE_NOTIFY: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
 pub const INTERRUPT_STATUS: u64 = VIRTIO_MMIO_INTERRUPT_STATUS as u64;
-pub const INTERRUPT_ACK: u64 = VIRTIO_MMIO_INTERRUPT_ACK as u64;
 pub const STATUS: u64 = VIRTIO_MMIO_STATUS as u64;
 /// The descriptor table and the two rings, 16 bytes apart, each in two halves.
 pub const QUEUE_ADDRESSES: u64 = VIRTIO_MMIO_QUEUE_DESC_LOW as u64;
@@ -357,9 +356,12 @@ impl Transport {
         inner.device.restore(&state.device)?;
         (inner.registers, inner.rings, inner.reset_due) = (state.registers, rings, false);
         inner.take_up_due = true;
-        // Either may have been on its way when the state was saved.
-        if !inner.rings.is_empty() {
+        // Either may have been on its way when the state was saved. A paused device is kicked as it resumes.
+        if !inner.rings.is_empty() && !inner.paused {
             self.kick();
+        }
+        let mut rings = inner.rings.iter().flatten();
+        if !rings.all(|ring| ring.has_no_news(&self.memory)) {
             (self.interrupt)();
         }
         Ok(())

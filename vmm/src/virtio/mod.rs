@@ -24,8 +24,8 @@ use vmm_sys_util::epoll::EventSet;
 
 pub use self::balloon::Balloon;
 pub use self::block::Block;
-pub use self::fs::{Coherence, FILE_THREADS, Fs};
-pub use self::mmio::{INTERRUPT_ACK, QUEUE_NOTIFY, Transport};
+pub use self::fs::{Coherence, FILE_THREADS, Fs, VOLATILE_FILE_THREADS};
+pub use self::mmio::{QUEUE_NOTIFY, Transport};
 pub use self::net::Net;
 use self::queue::{INDIRECT_DESCRIPTORS, QUEUE_SIZE, Queues};
 pub use self::rng::Rng;

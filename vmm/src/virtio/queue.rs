@@ -80,6 +80,13 @@ impl Ring {
         Ok(count > 0)
     }
 
+    /// Whether the driver has said that it has seen every used buffer.
+    pub fn has_no_news(&self, memory: &Memory) -> bool {
+        let used_event = |available| load(&available, ENTRIES + 2 * self.size());
+        let awaited = self.available(memory).and_then(used_event);
+        self.queue.event_idx_enabled() && awaited.is_ok_and(|it| it == self.queue.next_used())
+    }
+
     /// Shows the driver what has been pushed, and says whether it wants an interrupt for that.
     fn publish(&mut self, memory: &Memory) -> Result<bool, Fault> {
         let (old, new) = (self.announced, self.queue.next_used());

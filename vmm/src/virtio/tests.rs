@@ -148,6 +148,22 @@ fn a_restored_device_goes_on_where_it_was() {
 }
 
 #[test]
+fn a_restore_interrupts_only_a_driver_that_has_not_seen_everything() {
+    for is_seen in [false, true] {
+        let mut old = entropy();
+        old.offer(0, &[], &[1]);
+        old.settle().unwrap();
+        old.poke(
+            rings(0)[1] + 4 + 2 * u64::from(QUEUE_SIZE),
+            u16::from(is_seen),
+        );
+        let mut new = Driver::new(Kind::Devices, |_, _| Ok(Rng));
+        new.resume(&old);
+        assert_eq!(new.was_interrupted(), !is_seen);
+    }
+}
+
+#[test]
 fn state_of_another_version_or_device_is_refused() {
     let driver = entropy();
     let mut saved = driver.transport.save().unwrap();

@@ -55,15 +55,30 @@ pub async fn prepare(
     Ok((template, stored))
 }
 
-/// One clone answers a request, to show which pages the others will write.
+/// Two clones answer a request, to show which pages the others will write, and which they will read.
 async fn learn_working_set(
     template: &Arc<Template>,
     recipe: &Recipe,
     bridge: Option<Arc<Bridge>>,
 ) -> Result<()> {
-    let (function, spawner, template) = (&recipe.function, template.clone(), template.clone());
-    let clone = Arc::new(blocking(move || spawner.spawn(bridge.as_ref(), drop)).await?);
-    // What it has written by a failure is still worth knowing.
-    let _ = timeout(function.start_timeout.0, probe(&clone, function)).await;
-    learn_from(template, clone).await
+    let function = &recipe.function;
+    for is_traced in [false, true] {
+        let (spawner, bridge) = (template.clone(), bridge.clone());
+        let spawn = move || {
+            let mut clone = spawner.prepare()?;
+            if is_traced {
+                clone = clone.trace_reads()?;
+            }
+            spawner.wake(clone, bridge.as_ref(), drop)
+        };
+        let clone = Arc::new(blocking(spawn).await?);
+        // What it has used by a failure is still worth knowing.
+        let _open = timeout(function.start_timeout.0, probe(&clone, function)).await;
+        let lesson = match is_traced {
+            false => Template::learn_from,
+            true => Template::learn_reads_from,
+        };
+        learn_from(template.clone(), clone, lesson).await?;
+    }
+    Ok(())
 }

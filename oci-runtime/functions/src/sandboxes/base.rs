@@ -99,7 +99,7 @@ impl Base {
         let clone = Arc::new(clone);
         // What it has written by a failure is still worth knowing.
         let _ = timeout(keys.start_timeout.0, run_shell(&clone)).await;
-        learn_from(template, clone).await
+        learn_from(template, clone, Template::learn_from).await
     }
 
     /// Kills its VMs, and waits until they have gone.

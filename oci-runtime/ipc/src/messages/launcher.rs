@@ -14,6 +14,8 @@ pub enum Request {
     KeepSnapshot,
     /// Ends a template's clones. Every later one starts with these runs of pages copied.
     KeepWorkingSet(Vec<(u32, u16)>),
+    /// The same for pages that are only to be mapped.
+    KeepReadSet(Vec<(u32, u16)>),
     /// Kills a template's VM.
     Kill { serial: u64 },
     /// Kills all of a template's VMs, and removes their cgroups.

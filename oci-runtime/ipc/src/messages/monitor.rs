@@ -57,6 +57,8 @@ pub enum Command {
     ClockLag,
     /// Asks which pages a clone has written.
     WorkingSet,
+    /// Asks which pages a clone has only read, since [`Step::TraceReads`].
+    ReadSet,
     /// Asks which of the guest's queued changes to files the host has refused, since the last time.
     LostChanges,
     /// Carries a block device, which the VM keeps for as long as this connection is open.
@@ -132,6 +134,8 @@ pub enum Step {
     },
     /// Fills the VM from the snapshot that the monitor was given.
     Load,
+    /// Prepares a VM that was filled for [`Command::ReadSet`].
+    TraceReads,
     /// Lets a VM run that was filled or committed, or ends this connection's export.
     Resume,
     /// Begins an export of what has changed above so many of the VM's layers.

@@ -135,7 +135,20 @@ impl Client {
 
     /// For a clone that this program has started.
     pub fn working_set(&self) -> Result<WorkingSet> {
-        match self.command(&Command::WorkingSet, None)?.0 {
+        self.pages(&Command::WorkingSet)
+    }
+
+    /// Between [`load`](Self::load) and [`resume`](Self::resume).
+    pub fn trace_reads(&self) -> Result<()> {
+        self.step(Step::TraceReads, None).map(drop)
+    }
+
+    pub fn read_set(&self) -> Result<WorkingSet> {
+        self.pages(&Command::ReadSet)
+    }
+
+    fn pages(&self, command: &Command) -> Result<WorkingSet> {
+        match self.command(command, None)?.0 {
             Answer::WorkingSet(runs) => Ok(WorkingSet(runs)),
             _ => Err(nonsense()),
         }

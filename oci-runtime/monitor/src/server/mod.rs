@@ -13,7 +13,7 @@ use runxc_vmm::seccomp::{self, Rule, allow};
 use runxc_vmm::{Disk, Exit, NIC_SLOTS, Nic, Vm};
 use rustix::event::{PollFd, PollFlags, poll};
 
-pub use self::transfer::Transfers;
+pub use self::transfer::{Hints, Transfers};
 
 /// Beyond what any thread needs, and what the VM's methods do.
 const SYSTEM_CALLS: &[Rule] = &[
@@ -179,6 +179,9 @@ impl Server<'_> {
             Command::Transfer(step) => self.transfers.take(step, fd, self.peers[index].serial),
             Command::ClockLag => Ok(Answer::Microseconds(self.vm.clock_lag_us())),
             Command::WorkingSet => (self.vm.working_set())
+                .map(|set| Answer::WorkingSet(set.0))
+                .map_err(Error::from),
+            Command::ReadSet => (self.vm.read_set())
                 .map(|set| Answer::WorkingSet(set.0))
                 .map_err(Error::from),
             Command::LostChanges => Ok(Answer::Messages(self.vm.take_lost_changes())),

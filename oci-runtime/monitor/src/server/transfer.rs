@@ -15,9 +15,15 @@ pub struct Transfers<'a> {
     batch: Vec<u8>,
 }
 
+/// The pages that a clone is likely to use.
+pub struct Hints {
+    pub written: WorkingSet,
+    pub read: WorkingSet,
+}
+
 enum State {
     /// In these two the guest has never run, and this thread is not confined.
-    Blank(Import, Option<Box<(Snapshot, WorkingSet)>>),
+    Blank(Import, Option<Box<(Snapshot, Hints)>>),
     Filled,
     Running,
     /// With the connection that began it.
@@ -27,7 +33,7 @@ enum State {
 }
 
 impl<'a> Transfers<'a> {
-    pub fn blank(vm: &'a Vm, snapshot: Option<(Snapshot, WorkingSet)>) -> Self {
+    pub fn blank(vm: &'a Vm, snapshot: Option<(Snapshot, Hints)>) -> Self {
         Self {
             vm,
             state: State::Blank(vm.import(), snapshot.map(Box::new)),
@@ -40,10 +46,10 @@ impl<'a> Transfers<'a> {
     /// the file threads could open it again for writing.
     pub fn load(&mut self) -> Result<()> {
         if let State::Blank(_, Some(contents)) = &self.state {
-            let (snapshot, working_set) = &**contents;
+            let (snapshot, hints) = &**contents;
             self.vm
                 .load_layers(snapshot, &std::mem::take(&mut self.layers))?;
-            self.vm.prefault(working_set);
+            self.vm.prefault_with(&hints.written, &hints.read);
             self.state = State::Filled;
         }
         Ok(())
@@ -150,6 +156,7 @@ impl<'a> Transfers<'a> {
                 }
             }
             (Step::Load, State::Blank(_, Some(_)), _) => self.load()?,
+            (Step::TraceReads, State::Filled, _) => self.vm.trace_reads()?,
             (Step::Resume, State::Filled, _) => self.run_guest()?,
             (Step::Resume, State::Committed(_), _) => {
                 self.vm.retake_locks()?;

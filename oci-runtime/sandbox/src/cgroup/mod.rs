@@ -101,6 +101,15 @@ impl Cgroup {
         }
     }
 
+    /// Makes the cgroup without a process. On v2 it returns the directory, to fork one into.
+    pub(crate) fn create_empty(&self, limits: &HostLimits) -> Result<Option<File>> {
+        self.make_directories()?;
+        self.write_limits(limits)?;
+        let dir = self.dirs.get(UNIFIED).filter(|_| is_v2());
+        let opened = dir.map(File::open).transpose();
+        opened.context("cannot open a cgroup")
+    }
+
     fn make_directories(&self) -> Result<()> {
         self.dirs.iter().try_for_each(|(controller, dir)| {
             make(controller, dir).context(format_args!("cannot make {}", dir.display()))

@@ -10,15 +10,16 @@ use runxc_error::{Context, Error, Result};
 use runxc_ipc::channel::Channel;
 use runxc_ipc::messages::launcher::{Reply, Request};
 use runxc_ipc::parcel::{self, fd};
+use runxc_monitor::jail::Contents;
 use runxc_monitor::{LastWords, Monitor, Source, VmSpec};
 use runxc_sys::fork;
 use runxc_sys::process::Process;
-use runxc_vmm::{Snapshot, WorkingSet};
+use runxc_vmm::WorkingSet;
 use rustix::process::Pid;
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
-use super::clones::{CLONE_NAME, CloneSpec, Clones};
+use super::clones::{CloneSpec, Clones};
 use crate::namespaces::{Joined, unshare};
 use crate::proxy::Proxy;
 use crate::setup::{SetupPeer, shortened};
@@ -81,6 +82,10 @@ impl LauncherSpec {
                     .end_all()
                     .map(|vm| vm.working_set = WorkingSet(runs))
                     .map(|()| Reply::Done),
+                (Request::KeepReadSet(runs), _) => server
+                    .end_all()
+                    .map(|vm| vm.read_set = WorkingSet(runs))
+                    .map(|()| Reply::Done),
                 (Request::Close, _) => {
                     server.clones.take().into_iter().for_each(Clones::close);
                     server.vm = None;
@@ -103,7 +108,7 @@ impl Server {
     /// `None` once the caller has gone.
     fn next_request(&mut self, channel: &Channel) -> Option<(Request, Option<OwnedFd>)> {
         if let Some(clones) = &mut self.clones {
-            clones.reap_until_readable(channel).ok()?;
+            clones.wait_until_readable(channel).ok()?;
         }
         channel.receive_with().ok()
     }
@@ -125,7 +130,11 @@ impl Server {
                 }
                 Ok(())
             }
-            Placement::Clones(spec) => self.clones.insert(Clones::new(*spec)?).isolate(),
+            Placement::Clones(spec) => {
+                let vm = self.vm.as_ref().ok_or(Error::NotRunning)?;
+                let clones = Clones::new(*spec, &vm.resources)?;
+                self.clones.insert(clones).isolate()
+            }
         }
     }
 
@@ -139,37 +148,43 @@ impl Server {
         if !is_clone && self.serial > 0 {
             return Err(Error::Failed("there is no template".into()));
         }
-        self.serial += 1;
-        let mut namespaces = UnshareFlags::NEWPID | UnshareFlags::NEWNS;
-        // A template's monitors share the launcher's, which are empty.
+        let mut place = self.clones.as_mut().map(Clones::next_place).transpose()?;
+        self.serial = place.as_ref().map_or(self.serial + 1, |it| it.serial);
+        let mut namespaces = UnshareFlags::NEWPID;
+        // A template's monitors get their mounts with their place, and share the launcher's other
+        // namespaces, which are empty.
         if self.clones.is_none() {
-            namespaces |= UnshareFlags::NEWNET | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
+            namespaces |= UnshareFlags::NEWNS
+                | UnshareFlags::NEWNET
+                | UnshareFlags::NEWIPC
+                | UnshareFlags::NEWUTS;
         }
-        let forked = fork::fork(namespaces, || {
-            let mut place = || {
+        let entrance = place.as_mut().and_then(|it| it.entrance.take());
+        let forked = fork::fork_into(entrance, namespaces, || {
+            let mut settle = || {
                 let spec = self.vm.take().ok_or(Error::NotRunning)?;
-                let clones = self.clones.as_ref();
-                let tree =
-                    clones.map(|clones| clones.enter(self.serial, &spec.resources, is_clone));
-                let tree = tree.transpose()?.map(|tree| (CLONE_NAME, tree));
-                unshare(UnshareFlags::NEWCGROUP).map(|()| (spec, tree))
+                let clone = self.clones.as_ref().zip(place.take());
+                let jail = clone.map_or(Ok(Contents::Nothing), |(it, place)| it.enter(place))?;
+                unshare(UnshareFlags::NEWCGROUP).map(|()| (spec, jail))
             };
-            match place() {
-                Ok((spec, tree)) => Monitor {
+            match settle() {
+                Ok((spec, jail)) => Monitor {
                     spec,
                     first_holder,
                     last_words,
-                    tree,
+                    jail,
                 }
                 .run(),
                 Err(error) => Monitor::fail(&first_holder, &error),
             }
         });
-        let pid = forked.context("cannot make the monitor's process and namespaces")?;
-        if let Some(clones) = &mut self.clones {
-            clones.watch(self.serial, pid)?;
+        if let Some((clones, place)) = self.clones.as_mut().zip(place) {
+            match forked {
+                Ok(pid) => clones.watch(place.serial, pid, place.cgroup)?,
+                Err(_) => place.cgroup.remove()?,
+            }
         }
-        self.started(pid)
+        self.started(forked.context("cannot make the monitor's process and namespaces")?)
     }
 
     fn start_proxy(&mut self, proxy: OwnedFd) -> Result<Reply> {
@@ -187,8 +202,8 @@ impl Server {
     }
 
     fn keep(&mut self, file: OwnedFd) -> Result<()> {
-        let vm = self.end_all()?;
-        vm.source = Source::Template(Snapshot::open(file.into())?.into_resident()?);
+        self.end_all()?.clone_from_now_on(file.into())?;
+        self.clones.iter_mut().for_each(Clones::keep_template);
         Ok(())
     }
 

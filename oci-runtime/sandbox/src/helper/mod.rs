@@ -8,6 +8,7 @@ mod clones;
 mod early;
 mod launcher;
 mod overlay;
+mod spare_jail;
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -12,6 +12,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use runxc_error::{Context, Error, Result, Status};
 use runxc_ipc::messages::launcher;
@@ -47,10 +48,17 @@ impl Standby {
     pub fn is_alive(&self) -> bool {
         self.0.check_alive().is_ok()
     }
+
+    /// Makes it fit for [`Template::learn_reads_from`], and slow.
+    pub fn trace_reads(self) -> Result<Self> {
+        self.1.trace_reads().map(|()| self)
+    }
 }
 
 /// The bytes that the host writes to a private root.
 const MOUNT_POINTS: u64 = 1 << 20;
+/// What the guest's kernel has put off while it suspended, every clone would otherwise do again.
+const REST: Duration = Duration::from_millis(100);
 
 type OnOutput = Arc<dyn Fn(&[u8]) + Send + Sync>;
 
@@ -127,6 +135,7 @@ impl Template {
         let mut vm = VmSpec::new(resources.clone(), source)?;
         vm.has_small_clones = !options.is_for_agent;
         let has_writable_volume = plan.has_writable_volume();
+        vm.has_volatile_files = !has_writable_volume;
         let placement = Placement::Clones(Box::new(CloneSpec {
             rootfs: plan.rootfs,
             guest: plan.guest,
@@ -175,6 +184,7 @@ impl Template {
 
     fn keep_through(&self, booted: Sandbox, file: &File, label: Vec<u8>) -> Result<()> {
         let suspended = booted.suspend()?;
+        thread::sleep(REST);
         suspended.save(file, label)?;
         lock(&self.family.running).clear();
         self.use_snapshot(file)
@@ -231,6 +241,15 @@ impl Template {
         self.family.launcher.call(&request, None).map(drop)
     }
 
+    /// The same for a later clone whose reads were [traced](Standby::trace_reads). Those after it
+    /// start with the pages mapped that it has read.
+    pub fn learn_reads_from(&self, clone: Sandbox) -> Result<()> {
+        let read = clone.connect(TIME_LIMIT)?.read_set().unwrap_or_default();
+        drop(clone);
+        let request = launcher::Request::KeepReadSet(read.0);
+        self.family.launcher.call(&request, None).map(drop)
+    }
+
     fn start_sandbox(&self) -> Result<(Sandbox, Arc<Client>)> {
         let mut sandbox = Sandbox::start(&self.family.launcher, self.resources.clone())?;
         sandbox.guard = Some(CloneGuard {
@@ -272,7 +291,7 @@ impl Template {
         let monitor = Arc::downgrade(monitor);
         let attend = || {
             let mut session = Session::new(connection)?;
-            session.output(1, Log(self.log.clone()))?;
+            session.rare_output(1, Log(self.log.clone()));
             thread::Builder::new().spawn(move || {
                 on_end(match session.wait(|| {}) {
                     Ok(exit) => format!("its command exited with status {}", exit.status()),
