@@ -172,6 +172,7 @@ const FILES: &[Rule] = &[
     // Attributes
     allow(SYS_fchmod),
     allow(SYS_fchmodat),
+    allow(SYS_fchown),
     allow(SYS_fchownat),
     allow(SYS_utimensat),
     allow(SYS_getxattr),

@@ -42,7 +42,10 @@ impl Host {
             let id = |flag, id| Some(id).filter(|&id| valid.contains(flag) && id != u32::MAX);
             let uid = id(Valid::UID, to.uid.into_inner()).map(Uid::from_raw);
             let gid = id(Valid::GID, to.gid.into_inner()).map(Gid::from_raw);
-            fs::chownat(&inode.fd, c"", uid, gid, AtFlags::EMPTY_PATH)?;
+            match file {
+                Some(file) => fs::fchown(file, uid, gid),
+                None => fs::chownat(&inode.fd, c"", uid, gid, AtFlags::EMPTY_PATH),
+            }?;
         }
         if valid.contains(Valid::SIZE) {
             match file {

@@ -201,7 +201,11 @@ impl Inode {
 }
 
 fn examine(dir: &Descriptor, name: &CStr) -> io::Result<Statx> {
-    let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
+    // Without a name there is no link to follow, and Linux 6.11 can then skip the path walk.
+    let flags = match name.is_empty() {
+        true => AtFlags::EMPTY_PATH,
+        false => AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT,
+    };
     let wanted = StatxFlags::BASIC_STATS | StatxFlags::MNT_ID;
     Ok(statx(dir, name, flags, wanted)?)
 }

@@ -29,6 +29,9 @@ use crate::sync::{lock, ring};
 const CONTENTION: Duration = Duration::from_secs(1);
 /// More in a row count as an overflow, so that a flood cannot hold a thread.
 const MAX_EVENTS: usize = 1 << 15;
+/// A watch that ends has the guest ask again about all files of its slot, also those that it has
+/// just heard of. So at the limit many end at once.
+const MAX_DROPPED: usize = 1024;
 
 const NAMES: Kind = (Kind::CREATE.union(Kind::DELETE))
     .union(Kind::MOVED_FROM)
@@ -201,6 +204,9 @@ impl Watches {
         table.watches.insert(node, watch);
         if table.watches.len() > table.max_watches {
             self.drop_oldest(table, Some(descriptor));
+            for _ in 1..MAX_DROPPED.min(table.max_watches / 8) {
+                self.drop_oldest(table, None);
+            }
         }
         Some(())
     }

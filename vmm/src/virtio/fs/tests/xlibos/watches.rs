@@ -134,6 +134,11 @@ fn the_oldest_watch_makes_way_and_the_guest_is_told() {
     assert!(guest.changed(ROOT) > clock);
     assert!(guest.coherence().watches.status(ROOT).is_none());
     assert_ne!(guest.getattr(ROOT).unwrap().flags & is::WATCHED, 0);
+
+    let clock = guest.coherence().watches.clock();
+    guest.queue_file(OWN + (MEMORY >> 16), "next");
+    guest.wait();
+    assert_eq!(guest.coherence().watches.clock(), clock, "there is room");
 }
 
 #[test]
