@@ -50,6 +50,14 @@ pub fn cpu_time_of_all() -> io::Result<Duration> {
 /// Removed when dropped.
 pub struct Cgroup(PathBuf);
 
+pub struct Freezer(File);
+
+impl Freezer {
+    pub fn thaw(&self) -> io::Result<()> {
+        self.0.write_all_at(b"0", 0)
+    }
+}
+
 impl Cgroup {
     /// It is not named after the container, whose ID could be that of a control file.
     pub fn create() -> Result<Self> {
@@ -125,13 +133,13 @@ impl Cgroup {
     }
 
     pub fn thaw(&self) -> Result<()> {
-        self.thawer()()
+        self.set("cgroup.freeze", 0)
     }
 
-    /// Opens the file now, so that the clones of a snapshot need not.
-    pub fn thawer(&self) -> impl FnOnce() -> Result<()> {
-        let opened = (File::options().write(true)).open(self.0.join("cgroup.freeze"));
-        || (opened.and_then(|file| file.write_all_at(b"0", 0))).context("write to cgroup.freeze")
+    /// For a snapshot's clones, which can then thaw it without opening or closing a file.
+    pub fn freezer(&self) -> io::Result<Freezer> {
+        let path = self.0.join("cgroup.freeze");
+        File::options().write(true).open(path).map(Freezer)
     }
 
     /// Kills every process, and waits until all have gone.

@@ -152,12 +152,6 @@ impl Container {
         Ok((child, streams))
     }
 
-    /// The calling thread is left in the container's UTS namespace.
-    pub fn rename(&self, hostname: &str) -> Result<()> {
-        enter(Kind::HOST_NAME_AND_NIS_DOMAIN_NAME, Some(self))?;
-        sethostname(hostname.as_bytes()).context("set the hostname")
-    }
-
     pub fn signal(&self, signal: i32, all: bool) -> Result<()> {
         if !all {
             return process::signal(self.pidfd.as_fd(), signal).context("signal the container");

@@ -4,21 +4,26 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use runxc_protocol::Identity;
+use rustix::system::sethostname;
 
-use crate::container::Container;
 use crate::sys::{self, check};
 use crate::{clock, network, page_cache, tunnel};
 
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 
-pub fn assume(container: &Container, identity: &Identity) -> Result<()> {
+/// `is_in_uts` says whether the calling thread is in the container's UTS namespace.
+pub fn assume(identity: &Identity, is_in_uts: bool) -> Result<()> {
     clock::set(identity.now)?;
     reseed(&identity.seed)?;
     if let Some(name) = &identity.hostname {
-        container.rename(name)?;
+        ensure!(
+            is_in_uts,
+            "the container's first thread has ended, so it cannot be renamed"
+        );
+        sethostname(name.as_bytes()).context("set the hostname")?;
         tunnel::set_own_name(name);
     }
     page_cache::note_restore();

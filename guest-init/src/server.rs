@@ -17,7 +17,7 @@ use rustix::system::{RebootCommand, reboot};
 use crate::container::{self, Container};
 use crate::session::Session;
 use crate::session::requests::{self, SessionRequest};
-use crate::threads::{self, Thread};
+use crate::threads::{self, Reuse};
 use crate::{clock, dial, identity, log, network, process_list, resolver, sys, tasks, vsock};
 
 /// How long a shutdown waits for the host to take what is left to send.
@@ -45,19 +45,9 @@ pub fn serve() -> Result<()> {
     }
 }
 
-fn answer(mut connection: File) -> Thread {
-    let opening = receive_opening(&mut connection);
-    let thread = match opening {
-        Ok(Opening::Request(Request::Attach { .. } | Request::Dial { .. })) => Thread::Unchanged,
-        _ => Thread::Spent,
-    };
-    follow(opening, connection);
-    thread
-}
-
-fn follow(opening: Result<Opening, protocol::Error>, mut connection: File) {
-    let result = match opening {
-        Ok(Opening::Request(request)) => carry_out(request, &mut connection),
+fn answer(mut connection: File, reuse: Reuse) {
+    let result = match receive_opening(&mut connection) {
+        Ok(Opening::Request(request)) => carry_out(request, &mut connection, reuse),
         Ok(Opening::Task(task)) => return tasks::answer(task, &mut connection),
         Ok(Opening::UnknownTask) => return sys::reply(&mut connection, &Progress::Unsupported),
         Err(protocol::Error::Closed) => return,
@@ -70,7 +60,7 @@ fn follow(opening: Result<Opening, protocol::Error>, mut connection: File) {
 }
 
 /// Returns the reply, unless the request kept its connection and has replied already.
-fn carry_out(request: Request, connection: &mut File) -> Result<Option<Reply>> {
+fn carry_out(request: Request, connection: &mut File, reuse: Reuse) -> Result<Option<Reply>> {
     match request {
         Request::Create(spec) => return create(*spec, connection).map(|()| None),
         Request::Exec { id, process } => return exec(&id, &process, connection).map(|()| None),
@@ -103,14 +93,16 @@ fn carry_out(request: Request, connection: &mut File) -> Result<Option<Reply>> {
         }
         Request::Attach { id, arrival } => {
             let container = container::find(&id)?;
-            let copy = container.clone();
-            let request = SessionRequest::Attach {
-                connection: connection.try_clone()?,
-                arrive: Box::new(move || identity::assume(&copy, &arrival)),
-            };
+            let request = SessionRequest::Attach(connection.try_clone()?, arrival);
+            // First, so that the host's next request finds this thread whichever runs sooner.
+            reuse.allow();
             return container.session.send(request).map(|()| None);
         }
-        Request::Dial { port } => return dial::relay(connection, port).map(|()| None),
+        Request::Dial { port } => {
+            dial::relay(connection, port)?;
+            reuse.allow();
+            return Ok(None);
+        }
         Request::Compact => sys::set("/proc/sys/vm/compact_memory", 1)?,
     }
     Ok(Some(Reply::Done))

@@ -16,14 +16,22 @@ const SPARES: usize = 3;
 
 static WAITING: Mutex<Vec<SyncSender<File>>> = Mutex::new(Vec::new());
 
-/// The state in which a request leaves its thread.
-#[derive(PartialEq)]
-pub enum Thread {
-    Unchanged,
-    Spent,
+/// Lets the thread serve another connection once it has finished with this one.
+pub struct Reuse<'a> {
+    spare: &'a SyncSender<File>,
+    is_waiting: &'a mut bool,
 }
 
-type Answer = fn(File) -> Thread;
+impl Reuse<'_> {
+    /// The next connection may be given to it at once, so it must not block any more.
+    pub fn allow(self) {
+        let mut waiting = sys::lock(&WAITING);
+        *self.is_waiting = waiting.len() < SPARES;
+        waiting.extend(self.is_waiting.then(|| self.spare.clone()));
+    }
+}
+
+type Answer = fn(File, Reuse);
 
 pub fn serve(connection: File, answer: Answer) -> io::Result<()> {
     let spare = sys::lock(&WAITING).pop();
@@ -41,18 +49,20 @@ pub fn start_spares(answer: Answer) -> io::Result<()> {
 
 fn spawn(mut connection: Option<File>, answer: Answer) -> io::Result<()> {
     let work = move || {
-        let (sender, receiver) = sync_channel(1);
-        while connection.map(answer) != Some(Thread::Spent) && enlist(&sender) {
+        let (spare, receiver) = &sync_channel(1);
+        loop {
+            let is_waiting = &mut false;
+            let reuse = Reuse { spare, is_waiting };
+            match connection {
+                Some(connection) => answer(connection, reuse),
+                None => reuse.allow(),
+            }
+            if !*is_waiting {
+                return;
+            }
             connection = receiver.recv().ok();
         }
     };
     let builder = thread::Builder::new().stack_size(STACK_SIZE);
     builder.spawn(work).map(drop)
-}
-
-fn enlist(spare: &SyncSender<File>) -> bool {
-    let mut waiting = sys::lock(&WAITING);
-    let has_room = waiting.len() < SPARES;
-    waiting.extend(has_room.then(|| spare.clone()));
-    has_room
 }

@@ -16,7 +16,7 @@ use rustix::event::{PollFd, PollFlags};
 
 use self::requests::SessionRequests;
 use self::stream::Stream;
-use crate::cgroup::{self, Cgroup, Events};
+use crate::cgroup::{self, Cgroup, Events, Freezer};
 use crate::process::{self, Child, Streams};
 use crate::sys;
 
@@ -29,6 +29,8 @@ pub struct Session<'a> {
     inbox: Vec<u8>,
     duties: Option<Duties<'a>>,
     memory_events: Option<Events>,
+    /// Since the last suspension.
+    freezer: Option<Freezer>,
     oom_kills: u64,
     exit: Option<Exit>,
 }
@@ -60,6 +62,7 @@ impl<'a> Session<'a> {
             inbox: Vec::new(),
             duties: None,
             memory_events: None,
+            freezer: None,
             oom_kills: 0,
             exit: None,
         }

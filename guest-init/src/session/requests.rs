@@ -7,19 +7,13 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use anyhow::{Result, anyhow};
+use runxc_protocol::Identity;
 use rustix::event::{EventfdFlags, eventfd};
 
 /// The session answers on the connection that comes with it.
 pub enum SessionRequest {
-    Suspend {
-        connection: File,
-        freeze: bool,
-    },
-    Attach {
-        connection: File,
-        /// Runs first, and may leave the session's thread in the container's UTS namespace.
-        arrive: Box<dyn FnOnce() -> Result<()> + Send>,
-    },
+    Suspend { connection: File, freeze: bool },
+    Attach(File, Identity),
 }
 
 pub struct Messenger(Sender<SessionRequest>, Arc<OwnedFd>);

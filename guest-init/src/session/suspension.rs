@@ -8,12 +8,13 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use runxc_protocol::{Failure, Reply, send};
 use rustix::event::PollFlags;
+use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 
 use super::requests::SessionRequest;
 use super::stream::Stream;
 use super::{Duties, Session};
-use crate::files;
 use crate::sys::{self, check};
+use crate::{files, identity};
 
 /// How long the system calls that are under way may take.
 const FREEZE_LIMIT: Duration = Duration::from_secs(20);
@@ -27,19 +28,21 @@ impl Session<'_> {
         for request in duties.requests.take() {
             match request {
                 SessionRequest::Suspend { connection, freeze } => {
-                    let thaw = duties.cgroup.thawer();
+                    self.freezer = duties.cgroup.freezer().ok();
                     let moved = self.suspend(connection, freeze, duties)?;
                     // The copy of a paused container runs.
                     if freeze || moved {
-                        sys::log_failure("thaw a container", thaw());
+                        let thawed = match &self.freezer {
+                            Some(freezer) => freezer.thaw().map_err(Into::into),
+                            None => duties.cgroup.thaw(),
+                        };
+                        sys::log_failure("thaw a container", thawed);
                     }
                     if moved {
                         send(&mut self.connection, &Reply::Done)?;
                     }
                 }
-                SessionRequest::Attach { connection, .. } => {
-                    refuse(connection, "has not been moved")
-                }
+                SessionRequest::Attach(connection, _) => refuse(connection, "has not been moved"),
             }
         }
         Ok(())
@@ -47,6 +50,9 @@ impl Session<'_> {
 
     /// Returns whether this VM has turned out to be the copy.
     fn suspend(&mut self, mut request: File, freeze: bool, duties: Duties) -> Result<bool> {
+        // For a copy's hostname. Entering it there would write to the page of every namespace.
+        let uts = ThreadNameSpaceType::HOST_NAME_AND_NIS_DOMAIN_NAME;
+        let is_in_uts = move_into_thread_name_spaces(self.child.as_fd(), uts).is_ok();
         let prepare = || {
             ensure!(
                 !freeze || duties.cgroup.freeze(FREEZE_LIMIT)?,
@@ -67,13 +73,14 @@ impl Session<'_> {
         }
         let successor = loop {
             match duties.requests.wait()? {
-                SessionRequest::Attach {
-                    mut connection,
-                    arrive,
-                } => match arrive() {
-                    Ok(()) => break connection,
-                    Err(error) => sys::reply(&mut connection, &Reply::Failed(sys::failure(&error))),
-                },
+                SessionRequest::Attach(mut connection, arrival) => {
+                    match identity::assume(&arrival, is_in_uts) {
+                        Ok(()) => break connection,
+                        Err(error) => {
+                            sys::reply(&mut connection, &Reply::Failed(sys::failure(&error)))
+                        }
+                    }
+                }
                 SessionRequest::Suspend { connection, .. } => {
                     refuse(connection, "is still arriving")
                 }

@@ -25,8 +25,6 @@ use crate::virtio::{Fault, QUEUE_SIZE};
 
 /// The leader and its spares. The allowlists let no thread be started later.
 pub const THREADS: usize = 6;
-/// Where no sync waits for a disk: the leader and its watcher.
-pub const VOLATILE_THREADS: usize = 2;
 /// How often the watcher looks at a busy leader.
 const PATIENCE: Duration = Duration::from_millis(50);
 /// These are known to wait for the disk, so they go straight to a spare thread.

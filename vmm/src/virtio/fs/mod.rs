@@ -35,8 +35,8 @@ use vmm_sys_util::epoll::EventSet;
 
 pub use self::coherence::Coherence;
 use self::host::Host;
+pub use self::jobs::THREADS as FILE_THREADS;
 use self::jobs::{Job, JobQueue, Posted};
-pub use self::jobs::{THREADS as FILE_THREADS, VOLATILE_THREADS as VOLATILE_FILE_THREADS};
 use self::mounts::Mounts;
 use self::pacing::Pacing;
 use self::requests::Requests;
