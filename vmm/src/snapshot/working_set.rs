@@ -60,6 +60,26 @@ impl WorkingSet {
     }
 }
 
+fn drain(mut set: PageSet) -> impl Iterator<Item = u64> {
+    iter::successors(set.pop(0), move |&page| set.pop(page))
+}
+
+fn block_of(page: u64) -> u64 {
+    page / BLOCK
+}
+
+fn only_read(touched: PageSet, written: PageSet, pages: u64) -> PageSet {
+    let written = BTreeSet::from_iter(drain(written));
+    let split = BTreeSet::from_iter(written.iter().copied().map(block_of));
+    let (mut read, mut seen) = (PageSet::new(pages), BTreeSet::new());
+    for page in drain(touched).filter(|page| !written.contains(page)) {
+        if split.contains(&block_of(page)) || seen.insert(block_of(page)) {
+            read.insert(page..page + 1);
+        }
+    }
+    read
+}
+
 impl Vm {
     /// What this VM has written since it was [loaded](Self::load), in and near the snapshot's pages.
     pub fn working_set(&self) -> Result<WorkingSet, Error> {
@@ -71,7 +91,8 @@ impl Vm {
     ///
     /// For a read, Linux maps the neighbouring pages too, but only those of the same mapping.
     pub fn trace_reads(&self) -> Result<(), Error> {
-        for block in self.written_blocks()?.into_iter().take(MAX_SEPARATED) {
+        let written = BTreeSet::from_iter(drain(self.touched(Touch::Write)?).map(block_of));
+        for block in written.into_iter().take(MAX_SEPARATED) {
             memory::separate(&self.0.bus.memory, block * BLOCK..(block + 1) * BLOCK);
         }
         Ok(())
@@ -79,25 +100,9 @@ impl Vm {
 
     /// What this VM has only read. One page stands for a huge page that nothing has written to.
     pub fn read_set(&self) -> Result<WorkingSet, Error> {
-        let (mut touched, written) = (self.touched(Touch::Any)?, self.touched(Touch::Write)?);
-        let split = self.written_blocks()?;
-        let (mut read, mut from) = (PageSet::new(memory::pages(&self.0.bus.memory)), 0);
-        while let Some(page) = touched.pop(from) {
-            if !written.contains(page) {
-                read.insert(page..page + 1);
-            }
-            from = match split.contains(&(page / BLOCK)) {
-                true => page + 1,
-                false => (page + 1).next_multiple_of(BLOCK),
-            };
-        }
-        Ok(WorkingSet::of(read))
-    }
-
-    fn written_blocks(&self) -> Result<BTreeSet<u64>, Error> {
-        let mut written = self.touched(Touch::Write)?;
-        let pages = iter::successors(written.pop(0), |&page| written.pop(page));
-        Ok(pages.map(|page| page / BLOCK).collect())
+        let pages = memory::pages(&self.0.bus.memory);
+        let (touched, written) = (self.touched(Touch::Any)?, self.touched(Touch::Write)?);
+        Ok(WorkingSet::of(only_read(touched, written, pages)))
     }
 
     fn touched(&self, touch: Touch) -> Result<PageSet, Error> {
@@ -136,6 +141,12 @@ impl Vm {
 
 #[cfg(test)]
 mod tests {
+    use std::fs::File;
+    use std::io::Write;
+
+    use rustix::mm::MapFlags;
+    use vm_memory::Bytes;
+
     use super::*;
 
     #[test]
@@ -146,6 +157,37 @@ mod tests {
         }
         let runs: Vec<_> = WorkingSet::of(set).runs(200).collect();
         assert_eq!(runs, [3..4, 60..70, 199..200]);
+    }
+
+    #[test]
+    fn a_huge_page_that_was_only_read_counts_once() {
+        let [mut touched, mut written] = [(); 2].map(|()| PageSet::new(2000));
+        touched.insert(7..11);
+        touched.insert(512..1536);
+        written.insert(8..9);
+        let read = Vec::from_iter(drain(only_read(touched, written, 2000)));
+        assert_eq!(read, [7, 9, 10, 512, 1024]);
+    }
+
+    #[test]
+    fn a_read_of_a_separate_page_maps_no_other() {
+        let (memory, file) = (memory::allocate(64 * PAGE).unwrap(), tempfile::tempfile());
+        let mut file = file.unwrap();
+        file.write_all(&[1; 64 * PAGE as usize]).unwrap();
+        memory::map_file(&memory, 0..64, (&file, 0), MapFlags::PRIVATE).unwrap();
+        memory::separate(&memory, 0..64);
+        for page in [20, 41] {
+            memory.read_obj::<u8>(pages::address_of(page)).unwrap();
+        }
+        let (mut touched, page_map) = (PageSet::new(64), File::open("/proc/self/pagemap"));
+        populated::add_to(
+            &mut touched,
+            &memory,
+            &page_map.unwrap(),
+            (Touch::Any, 0..64),
+        )
+        .unwrap();
+        assert_eq!(Vec::from_iter(drain(touched)), [20, 41]);
     }
 
     #[test]
