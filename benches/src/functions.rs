@@ -48,7 +48,8 @@ pub fn run(selection: &Selection) -> Vec<Table> {
             selection.attempt(row, || {
                 let container = Container::system().install("function").args(command);
                 let container = container.memory_mib(512);
-                for standby in [false, true] {
+                // Each round has a template of its own, since those vary more than their clones.
+                for standby in [false, true].repeat(meter::rounds()) {
                     from_clones(&container, standby, |column, cost| {
                         costs.add(row, column, cost / 1e6)
                     });
@@ -82,25 +83,18 @@ fn from_clones(container: &Container, standby: bool, mut add: impl FnMut(&str, f
     let mut client = host.connect().unwrap();
     let mut ask = || assert_eq!(client.get(&format!("/f{PATH}")).body, "hello");
     ask();
-    for _ in 0..meter::rounds() {
-        sleep(REST);
-        assert_eq!(host.monitors().len(), usize::from(standby));
-        add(
-            if standby {
-                "From standby"
-            } else {
-                "At zero instances"
-            },
-            meter::measure(&mut ask).1.amount,
-        );
-        if !standby {
-            (0..5).for_each(|_| ask());
-            add("Warm", meter::measure(&mut ask).1.amount);
-            sleep(REST);
-            let whole_life = || (ask(), sleep(REST));
-            add("Until it has gone", meter::measure(whole_life).1.amount);
-        }
+    sleep(REST);
+    assert_eq!(host.monitors().len(), usize::from(standby));
+    let first = meter::measure(&mut ask).1.amount;
+    if standby {
+        return add("From standby", first);
     }
+    add("At zero instances", first);
+    (0..5).for_each(|_| ask());
+    add("Warm", meter::measure(&mut ask).1.amount);
+    sleep(REST);
+    let whole_life = || (ask(), sleep(REST));
+    add("Until it has gone", meter::measure(whole_life).1.amount);
 }
 
 /// From `runxc run` to the first answer.
