@@ -152,10 +152,10 @@ impl Machine {
         }
     }
 
-    /// For a share whose files are never synced to a disk, and so need fewer threads.
-    pub fn with_volatile_share(self) -> Self {
+    /// From one to the usual six. Each file system that stalls, and each sync, holds one.
+    pub fn with_file_threads(self, count: usize) -> Self {
         Self {
-            file_threads: virtio::VOLATILE_FILE_THREADS,
+            file_threads: count.clamp(1, virtio::FILE_THREADS),
             ..self
         }
     }

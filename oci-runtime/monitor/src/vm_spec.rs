@@ -29,8 +29,8 @@ pub struct VmSpec {
     pub has_small_clones: bool,
     /// That costs a thread.
     pub takes_disks: bool,
-    /// All that it can write is in the host's memory, which saves threads.
-    pub has_volatile_files: bool,
+    /// If it is to have fewer than usual.
+    pub file_threads: Option<usize>,
     #[serde(with = "optional_fd")]
     pub kernel_log: Option<File>,
     /// Without it, only the first holder can reach the monitor.
@@ -97,7 +97,7 @@ impl VmSpec {
             read_set: WorkingSet::default(),
             has_small_clones: true,
             takes_disks: false,
-            has_volatile_files: false,
+            file_threads: None,
             kernel_log: None,
             listener: None,
         })
@@ -187,10 +187,8 @@ impl VmSpec {
         let machine = Machine::create(config, image.as_ref(), resources.boot.generation());
         let start = |machine: Machine| {
             let machine = inotify.into_iter().fold(machine, Machine::with_inotify);
-            let mut machine = machine.with_disks(self.takes_disks);
-            if self.has_volatile_files {
-                machine = machine.with_volatile_share();
-            }
+            let machine = (self.file_threads.into_iter()).fold(machine, Machine::with_file_threads);
+            let machine = machine.with_disks(self.takes_disks);
             machine.with_mountinfo(own.mountinfo).start_paused()
         };
         match machine.and_then(start) {

@@ -2,6 +2,7 @@
 //!
 //! The caller talks to the guests itself, from any thread, and all of them end when it does.
 
+mod file_threads;
 mod layers;
 mod stored;
 
@@ -135,7 +136,7 @@ impl Template {
         let mut vm = VmSpec::new(resources.clone(), source)?;
         vm.has_small_clones = !options.is_for_agent;
         let has_writable_volume = plan.has_writable_volume();
-        vm.has_volatile_files = !has_writable_volume;
+        vm.file_threads = file_threads::needed_for(&plan);
         let placement = Placement::Clones(Box::new(CloneSpec {
             rootfs: plan.rootfs,
             guest: plan.guest,
