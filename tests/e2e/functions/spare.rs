@@ -20,7 +20,9 @@ fn a_clone_takes_the_spare_cgroup_and_sees_the_volumes_of_its_own_time() {
     let spare = host.wait_for_rest();
     assert_eq!(read(), "first");
     let members = fs::read_to_string(format!("{spare}/cgroup.procs")).unwrap();
-    assert_eq!(members.trim(), host.monitors()[0].to_string());
+    // Linux 6.1 puts a thread of KVM there too.
+    let monitor = host.monitors()[0].to_string();
+    assert!(members.lines().any(|pid| pid == monitor), "{members}");
 
     host.wait_for_rest();
     fs::rename(&volume, &old).unwrap();
