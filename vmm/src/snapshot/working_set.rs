@@ -32,13 +32,10 @@ const MAX_SEPARATED: usize = 32;
 pub struct WorkingSet(pub Vec<(u32, u16)>);
 
 impl WorkingSet {
-    fn of(mut set: PageSet) -> Self {
-        let (mut runs, mut from) = (Vec::<(u32, u16)>::new(), 0);
-        for _ in 0..MAX_PAGES {
-            let Some(page) = set.pop(from).and_then(|page| u32::try_from(page).ok()) else {
-                break;
-            };
-            from = page.into();
+    fn of(set: PageSet) -> Self {
+        let mut runs = Vec::<(u32, u16)>::new();
+        let pages = drain(set).map_while(|page| u32::try_from(page).ok());
+        for page in pages.take(MAX_PAGES as usize) {
             match runs.last_mut() {
                 Some((first, len)) if page - *first == u32::from(*len) => *len += 1,
                 _ => runs.push((page, 1)),
@@ -120,13 +117,9 @@ impl Vm {
         Ok(touched)
     }
 
-    /// For a VM that is loaded and has yet to run. The calling thread must not be confined.
-    pub fn prefault(&self, set: &WorkingSet) {
-        self.prefault_with(set, &WorkingSet::default());
-    }
-
-    /// The same, and maps the pages of a [`read_set`](Self::read_set) without copying them.
-    pub fn prefault_with(&self, written: &WorkingSet, read: &WorkingSet) {
+    /// For a VM that is loaded and has yet to run. The calling thread must not be confined. The
+    /// pages of `read` are mapped, but not copied.
+    pub fn prefault(&self, written: &WorkingSet, read: &WorkingSet) {
         let (memory, vcpu) = (&self.0.bus.memory, lock(&self.0.vcpus[0]));
         let pages = memory::pages(memory);
         // What an older host cannot do here, the guest's faults do later.

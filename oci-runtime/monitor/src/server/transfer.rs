@@ -49,7 +49,7 @@ impl<'a> Transfers<'a> {
             let (snapshot, hints) = &**contents;
             self.vm
                 .load_layers(snapshot, &std::mem::take(&mut self.layers))?;
-            self.vm.prefault_with(&hints.written, &hints.read);
+            self.vm.prefault(&hints.written, &hints.read);
             self.state = State::Filled;
         }
         Ok(())
