@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use vm_memory::{Bytes, GuestAddress};
 
 use crate::console::Console;
+use crate::dax::DaxWindow;
 use crate::exit::ExitReason;
 use crate::layout::{REBOOT_FLAG, VIRTIO, VIRTIO_STRIDE};
 use crate::memory::{self, Memory, PAGE};
@@ -22,6 +23,7 @@ const WARM_REBOOT: u16 = 0x1234;
 
 pub struct Bus {
     pub memory: Memory,
+    pub dax: Option<Arc<DaxWindow>>,
     pub console: Mutex<Console>,
     pub virtio: Vec<Arc<Transport>>,
 }
@@ -91,6 +93,7 @@ mod tests {
     fn bus(copy: Option<std::fs::File>) -> Bus {
         Bus {
             memory: memory::allocate(memory::PAGE).unwrap(),
+            dax: None,
             console: Mutex::new(Console::new(event().unwrap(), copy)),
             virtio: Vec::new(),
         }

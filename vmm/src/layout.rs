@@ -17,6 +17,9 @@ pub const HIGH_RAM: u64 = 0x10_0000;
 pub const DEVICE_HOLE: u64 = 0xc000_0000;
 pub const VIRTIO: u64 = 0xd000_0000;
 pub const VIRTIO_STRIDE: u64 = 0x1000;
+/// X-LibOS's `fs/sharefs/protocol.h` has the same two.
+pub const DAX_WINDOW: u64 = 0xd200_0000;
+pub const DAX_WINDOW_SIZE: u64 = 704 << 20;
 pub const IO_APIC: u32 = 0xfec0_0000;
 pub const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Intel's KVM needs a page here, and three for the TSS.

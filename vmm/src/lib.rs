@@ -12,6 +12,7 @@ mod config;
 mod console;
 mod cpu;
 mod cpu_model;
+mod dax;
 mod deprecated;
 mod doorbells;
 mod error;
@@ -36,6 +37,7 @@ pub use config::{
     Vsock,
 };
 pub use cpu_model::{CpuGeneration, CpuModel};
+pub use dax::Dax;
 pub use deprecated::*;
 pub use error::Error;
 pub use exit::{Exit, ExitReason};

@@ -12,6 +12,7 @@ use crate::config::{Config, DISK_SLOTS, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Share,
 use crate::console::Console;
 use crate::cpu::{Vcpu, features, policy};
 use crate::cpu_model::CpuGeneration;
+use crate::dax::{Dax, DaxWindow};
 use crate::error::{During, Error};
 use crate::exit::{Ending, ExitReason};
 use crate::memory::{self, Memory, Paging};
@@ -31,6 +32,7 @@ const FIXED_DEVICES: usize = NIC_SLOTS as usize + 3;
 pub struct Machine {
     vm: Arc<VmFd>,
     memory: Memory,
+    dax: Option<Arc<DaxWindow>>,
     paging: Paging,
     page_map: Option<File>,
     is_in_image: bool,
@@ -48,14 +50,14 @@ pub struct Machine {
 impl Machine {
     /// Creates the VM, and loads its kernel if it has one. Starts no thread.
     pub fn new(config: Config) -> Result<Self, Error> {
-        Self::create(config, None, None)
+        Self::create(config, None, None, Dax::Off)
     }
 
     /// The same, with an empty file for its memory. A [`SnapshotWriter`](crate::SnapshotWriter) on
     /// that file then adds only the state, which makes it an [image](crate::Snapshot::open_image).
     /// The guest must end before it runs again.
     pub fn in_image(config: Config, file: &File) -> Result<Self, Error> {
-        Self::create(config, Some(file), None)
+        Self::create(config, Some(file), None, Dax::Off)
     }
 
     /// Either of those. A generation takes the place of the boot's CPU model.
@@ -63,6 +65,7 @@ impl Machine {
         config: Config,
         image: Option<&File>,
         generation: Option<CpuGeneration>,
+        dax: Dax,
     ) -> Result<Self, Error> {
         validate(&config)?;
         let memory = memory::allocate(config.memory)?;
@@ -78,6 +81,11 @@ impl Machine {
         policy::apply(&vm)?;
         // SAFETY: a vCPU runs only with a `Bus`, which holds the memory.
         unsafe { memory::register(&memory, &vm, false) }?;
+        let dax = DaxWindow::new(dax)?;
+        if let Some(window) = &dax {
+            // SAFETY: the `Bus` holds this too.
+            unsafe { window.register(&vm) }?;
+        }
         // No PIT: the guest has kvm-clock and the TSC deadline timer.
         vm.create_irq_chip()
             .during("create the interrupt controllers")?;
@@ -115,6 +123,7 @@ impl Machine {
         Ok(Self {
             vm: Arc::new(vm),
             memory,
+            dax,
             paging: config.paging,
             page_map: config.page_map,
             is_in_image: image.is_some(),
@@ -193,7 +202,8 @@ impl Machine {
         if let Some(share) = self.share {
             let mut files = new_worker()?;
             let transport = files.add(line(&transports), |watcher| {
-                virtio::Fs::new(share, self.mountinfo, self.inotify, &self.memory, &watcher)
+                let (mountinfo, dax) = (self.mountinfo, self.dax.clone());
+                virtio::Fs::new(share, mountinfo, self.inotify, &self.memory, dax, &watcher)
             })?;
             let (jobs, coherence) =
                 transport.with(|fs: &mut virtio::Fs| (fs.jobs.clone(), fs.coherence.clone()));
@@ -241,6 +251,7 @@ impl Machine {
             identities: Mutex::new(identities.collect::<Result<_, _>>()?),
             bus: Bus {
                 memory: self.memory,
+                dax: self.dax,
                 console: Mutex::new(self.console),
                 virtio: transports,
             },

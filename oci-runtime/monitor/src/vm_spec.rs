@@ -10,7 +10,7 @@ use runxc_ipc::parcel::{fd, optional_fd};
 use runxc_protocol::{READY_PORT, SHARE_TAG};
 use runxc_spec::{Settings, VmResources};
 use runxc_sys::{fork, privileges, signals};
-use runxc_vmm::{Boot, Config, Machine, Paging, Share, Snapshot, Vm, Vsock, WorkingSet};
+use runxc_vmm::{Boot, Config, Dax, Machine, Paging, Share, Snapshot, Vm, Vsock, WorkingSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{Kernels, initramfs, install, jail, kernels};
@@ -29,6 +29,7 @@ pub struct VmSpec {
     pub has_small_clones: bool,
     /// That costs a thread.
     pub takes_disks: bool,
+    pub dax: Dax,
     /// If it is to have fewer than usual.
     pub file_threads: Option<usize>,
     #[serde(with = "optional_fd")]
@@ -97,6 +98,7 @@ impl VmSpec {
             read_set: WorkingSet::default(),
             has_small_clones: true,
             takes_disks: false,
+            dax: Dax::Off,
             file_threads: None,
             kernel_log: None,
             listener: None,
@@ -184,7 +186,8 @@ impl VmSpec {
             },
             debug_log: self.kernel_log,
         };
-        let machine = Machine::create(config, image.as_ref(), resources.boot.generation());
+        let generation = resources.boot.generation();
+        let machine = Machine::create(config, image.as_ref(), generation, self.dax);
         let start = |machine: Machine| {
             let machine = inotify.into_iter().fold(machine, Machine::with_inotify);
             let machine = (self.file_threads.into_iter()).fold(machine, Machine::with_file_threads);

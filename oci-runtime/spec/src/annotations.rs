@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use runxc_error::{Error, Result};
 use runxc_protocol::Mount;
-use runxc_vmm::{CpuGeneration, CpuModel};
+use runxc_vmm::{CpuGeneration, CpuModel, Dax};
 use serde::{Deserialize, Serialize};
 
 use crate::values::*;
@@ -47,6 +47,7 @@ pub struct Annotations {
     mode: Option<String>,
     abom: Option<String>,
     boot: Option<String>,
+    dax: Option<String>,
     seccomp: Option<String>,
     cpu: Option<String>,
     max_cpus: Option<String>,
@@ -76,6 +77,7 @@ impl Annotations {
                 MODE => (&mut parsed.mode, one_of(value, &MODES)),
                 ABOM => (&mut parsed.abom, one_of(value, &ABOM_CHOICES)),
                 BOOT => (&mut parsed.boot, one_of(value, &BOOT_CHOICES)),
+                DAX => (&mut parsed.dax, one_of(value, &["auto", "off"])),
                 SECCOMP => (&mut parsed.seccomp, one_of(value, &SECCOMP_CHOICES)),
                 VOLUME_WRITES => (
                     &mut parsed.volume_writes,
@@ -136,6 +138,15 @@ impl Annotations {
         [&self.boot, &settings.boot]
             .iter()
             .any(|choice| choice.as_deref() == Some("cold"))
+    }
+
+    /// Whoever asks for a cold boot wants no pages in common with other VMs.
+    pub fn dax(&self, settings: &Settings, is_restored: bool) -> Dax {
+        match self.dax.as_deref() == Some("off") || self.wants_cold_boot(settings) {
+            false => Dax::On,
+            true if is_restored => Dax::NoNewFiles,
+            true => Dax::Off,
+        }
     }
 
     /// What a VM of this size may grow to, if it is to grow at all.

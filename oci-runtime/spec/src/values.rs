@@ -3,6 +3,7 @@
 pub const ABOM: &str = "io.runxc.abom";
 pub const BOOT: &str = "io.runxc.boot";
 pub const CPU: &str = "io.runxc.cpu";
+pub const DAX: &str = "io.runxc.dax";
 pub const KERNEL: &str = "io.runxc.kernel";
 pub const MAX_CPUS: &str = "io.runxc.max-cpus";
 pub const MAX_MEMORY: &str = "io.runxc.max-memory";
@@ -16,10 +17,11 @@ pub const SYSCTL: &str = "io.runxc.sysctl.";
 pub const VOLUME_WRITES: &str = "io.runxc.volume-writes";
 
 /// Every annotation that runxc accepts under its prefix, beside the sysctls.
-pub const ANNOTATIONS: [&str; 12] = [
+pub const ANNOTATIONS: [&str; 13] = [
     ABOM,
     BOOT,
     CPU,
+    DAX,
     KERNEL,
     MAX_CPUS,
     MAX_MEMORY,

@@ -15,6 +15,7 @@ mod identity;
 mod idling;
 mod leased_files;
 mod leftovers;
+mod mapped_programs;
 mod mounts;
 mod network;
 mod own_sockets;

@@ -1,6 +1,7 @@
 //! A vCPU and the loop that runs it.
 
 mod cpuid;
+mod dax_faults;
 pub mod features;
 mod halt_exits;
 pub mod policy;
@@ -15,6 +16,7 @@ use kvm_bindings::{CpuId, KVM_INTERNAL_ERROR_EMULATION, kvm_cpuid_entry2, kvm_pr
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use vmm_sys_util::ioctl::{ioctl_with_mut_ref, ioctl_with_ref};
 
+use self::dax_faults::DaxFaults;
 use self::halt_exits::HaltExits;
 use self::retries::Retries;
 #[cfg(test)]
@@ -39,6 +41,7 @@ pub struct Vcpu {
     /// Those before it was restored, which the guest has counted too.
     earlier_halts: u32,
     retries: Retries,
+    dax_faults: DaxFaults,
 }
 
 impl Vcpu {
@@ -55,6 +58,7 @@ impl Vcpu {
             halt_exits: HaltExits::open(&fd),
             earlier_halts: 0,
             retries: Retries::default(),
+            dax_faults: DaxFaults::default(),
             fd,
         })
     }
@@ -121,6 +125,8 @@ impl Vcpu {
                     "the processor refused the guest's state ({reason:#x})"
                 ));
             }
+            Ok(VcpuExit::MemoryFault { .. }) => self.memory_fault(bus)?,
+            Err(error) if error.errno() == libc::EFAULT => self.memory_fault(bus)?,
             Ok(exit) => return failed(format!("unexpected exit from KVM: {exit:?}")),
             Err(error) if error.errno() == libc::EINTR => return Ok(false),
             Err(error) if error.errno() == libc::EAGAIN => {
@@ -134,6 +140,16 @@ impl Vcpu {
             Err(error) => return failed(format!("KVM cannot run it: {error}")),
         }
         Ok(true)
+    }
+
+    fn memory_fault(&mut self, bus: &Bus) -> Result<(), ExitReason> {
+        match &bus.dax {
+            Some(window) if self.dax_faults.pass_on(&self.fd, window) => Ok(()),
+            _ => Err(ExitReason::Failed(format!(
+                "vCPU {}: KVM cannot run it: the host cannot supply a page of its memory",
+                self.id
+            ))),
+        }
     }
 
     fn internal_error(&mut self) -> Result<(), ExitReason> {

@@ -7,6 +7,7 @@ use super::{Condition, Rule, allow, allow_if, allow_masked};
 const KVM_RUN: u64 = 0xae80;
 const KVM_GET_REGS: u64 = 0x8090_ae81;
 const KVM_GET_VCPU_EVENTS: u64 = 0x8040_ae9f;
+const KVM_SET_VCPU_EVENTS: u64 = 0x4040_aea0;
 const KVM_GET_SREGS: u64 = 0x8138_ae83;
 const KVM_GET_MSRS: u64 = 0xc008_ae88;
 const KVM_GET_LAPIC: u64 = 0x8400_ae8e;
@@ -94,6 +95,8 @@ const VCPU: &[Rule] = &[
     allow_if(SYS_ioctl, 1, KVM_RUN),
     allow_if(SYS_ioctl, 1, KVM_GET_REGS),
     allow_if(SYS_ioctl, 1, KVM_GET_VCPU_EVENTS),
+    // A fault in the DAX window.
+    allow_if(SYS_ioctl, 1, KVM_SET_VCPU_EVENTS),
     // Taking a kick.
     allow(SYS_rt_sigtimedwait),
     // The halt port.

@@ -71,7 +71,7 @@ fn every_virtio_device() {
         worker.add(line(), |_| Ok(Rng)),
         worker.add(line(), |_| Ok(Balloon)),
         worker.add(line(), |watcher| {
-            Fs::new(config, None, None, &memory, &watcher)
+            Fs::new(config, None, None, &memory, None, &watcher)
         }),
     ]);
 

@@ -47,6 +47,7 @@ use super::{
     BlockingWork, Device, Fault, INDIRECT_DESCRIPTORS, Model, QUEUE_SIZE, Queues, Watcher,
 };
 use crate::config::Share;
+use crate::dax::DaxWindow;
 use crate::error::{During, Error};
 use crate::memory::{self, Memory};
 use crate::state::{Saved, State, StateError};
@@ -107,6 +108,7 @@ impl Fs {
         mountinfo: Option<File>,
         inotify: Option<OwnedFd>,
         memory: &Memory,
+        dax: Option<Arc<DaxWindow>>,
         watcher: &Watcher,
     ) -> Result<Self, Error> {
         let limits = Limits::for_this_process(memory::size(memory));
@@ -114,7 +116,7 @@ impl Fs {
             let watched = watcher.watch(file, MOUNTS_CHANGED, EventSet::PRIORITY);
             watched.during("watch the mount table")?;
         }
-        Self::with_limits(share, mountinfo, inotify, limits, memory, watcher)
+        Self::with_limits(share, mountinfo, inotify, limits, memory, dax, watcher)
     }
 
     fn with_limits(
@@ -123,6 +125,7 @@ impl Fs {
         inotify: Option<OwnedFd>,
         limits: Limits,
         memory: &Memory,
+        dax: Option<Arc<DaxWindow>>,
         watcher: &Watcher,
     ) -> Result<Self, Error> {
         if !(1..=TAG_LEN).contains(&share.tag.len()) {
@@ -138,7 +141,7 @@ impl Fs {
         }
         let host = Host::new(share.root.clone(), share.proc_self_fd, limits.descriptors);
         let listen = || {
-            let (coherence, pacing) = (Coherence::new(memory, inotify)?, Pacing::new()?);
+            let (coherence, pacing) = (Coherence::new(memory, inotify, dax)?, Pacing::new()?);
             if let Some(inotify) = &coherence.watches.inotify {
                 watcher.watch(inotify, FILES_CHANGED, EventSet::IN)?;
             }

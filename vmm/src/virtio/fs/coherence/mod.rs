@@ -16,6 +16,7 @@ use std::sync::Arc;
 use self::page::Page;
 pub use self::watches::{Watches, Window};
 pub use self::write_queue::{Ring, WriteQueue};
+use crate::dax::DaxWindow;
 use crate::memory::{self, Memory};
 
 /// A watch keeps an inode in the host's memory, which is up to 2 KiB on an overlay.
@@ -29,12 +30,16 @@ pub struct Coherence {
 
 impl Coherence {
     /// Without an inotify instance nothing is watched, and so nothing is queued.
-    pub fn new(memory: &Memory, inotify: Option<OwnedFd>) -> io::Result<Arc<Self>> {
+    pub fn new(
+        memory: &Memory,
+        inotify: Option<OwnedFd>,
+        dax: Option<Arc<DaxWindow>>,
+    ) -> io::Result<Arc<Self>> {
         let max_watches = memory::size(memory) / GUEST_BYTES_PER_WATCH;
         let page = Arc::new(Page::new(memory));
         let queue = WriteQueue::new(page.clone())?;
         let bell = queue.bell.clone();
-        let watches = Watches::new(page.clone(), inotify, max_watches as usize, bell).into();
+        let watches = Watches::new(page.clone(), inotify, max_watches as usize, bell, dax).into();
         Ok(Arc::new(Self {
             page,
             watches,

@@ -23,6 +23,7 @@ use vmm_sys_util::eventfd::EventFd;
 
 use super::page::{self, CLOCK, Page, SLOTS};
 use super::subscriptions::Subscriptions;
+use crate::dax::DaxWindow;
 use crate::sync::{lock, ring};
 
 /// Another writer's event can merge with one of ours. So for this long after one, ours count too.
@@ -47,6 +48,8 @@ pub struct Watches {
     windows: AtomicU64,
     /// Rung when events wait for the guest.
     bell: Arc<EventFd>,
+    /// A file can be read there only while it is known to be unchanged.
+    pub dax: Option<Arc<DaxWindow>>,
 }
 
 #[derive(Default)]
@@ -97,6 +100,7 @@ impl Watches {
         inotify: Option<OwnedFd>,
         max_watches: usize,
         bell: Arc<EventFd>,
+        dax: Option<Arc<DaxWindow>>,
     ) -> Self {
         let table = Table {
             max_watches,
@@ -108,6 +112,7 @@ impl Watches {
             table: table.into(),
             windows: AtomicU64::new(0),
             bell,
+            dax,
         }
     }
 
@@ -212,10 +217,11 @@ impl Watches {
     }
 
     fn drop_oldest(&self, table: &mut Table, newest: Option<i32>) {
-        let is_subscribed = |node| table.subscriptions.nodes.contains(node);
+        let is_mapped = |node: &u64| self.dax.as_ref().is_some_and(|dax| dax.has(*node));
+        let is_needed = |node| table.subscriptions.nodes.contains(node) || is_mapped(node);
         let (older, newer) = (table.next_to_drop.., ..table.next_to_drop);
         let mut all = table.nodes.range(older).chain(table.nodes.range(newer));
-        let found = all.find(|(_, nodes)| !nodes.iter().any(is_subscribed));
+        let found = all.find(|(_, nodes)| !nodes.iter().any(is_needed));
         if let Some(descriptor) = found.map(|found| *found.0).or(newest) {
             table.next_to_drop = descriptor;
             self.unwatch(descriptor);
@@ -226,9 +232,16 @@ impl Watches {
     fn lose(&self, table: &mut Table, descriptor: i32) {
         for node in table.nodes.remove(&descriptor).unwrap_or_default() {
             let watch = table.watches.remove(&node);
+            self.revoke(node);
             if !watch.is_some_and(|watch| watch.own_changes.contains(Kind::DELETE_SELF)) {
                 self.count(&mut table.clock, [node]);
             }
+        }
+    }
+
+    fn revoke(&self, node: u64) {
+        if let Some(dax) = &self.dax {
+            dax.revoke(node);
         }
     }
 
@@ -289,7 +302,8 @@ impl Watches {
             count += 1;
             if event.events().contains(Kind::QUEUE_OVERFLOW) || count > MAX_EVENTS {
                 self.count(&mut table.clock, 0..SLOTS);
-                for watch in table.watches.values_mut() {
+                for (&node, watch) in &mut table.watches {
+                    self.revoke(node);
                     watch.status.quiet_since = table.clock;
                 }
                 table.subscriptions.overflow();
@@ -337,6 +351,9 @@ impl Watches {
             if CONTENTS.contains(kind) {
                 watch.status.quiet_since = table.clock;
             }
+        }
+        if kind == Kind::MODIFY {
+            self.revoke(node);
         }
         if CONTENTS.contains(kind) {
             watch.status.is_the_guests = is_own;

@@ -7,6 +7,7 @@ mod describe;
 mod failures;
 mod holds;
 mod names;
+mod programs;
 mod queued;
 mod saved;
 mod stand_ins;
@@ -126,6 +127,7 @@ impl Server {
     pub fn end(&self) {
         self.coherence.detach();
         self.requests.session.end();
+        (self.mapped().into_iter()).for_each(|(node, _)| self.unmap(node));
         lock(&self.holds).clear();
         lock(&self.owed).clear();
         *lock(&self.survey) = Survey::Outdated;
@@ -206,6 +208,11 @@ impl<'a> Call<'a, '_> {
             op::SETXATTR | op::REMOVEXATTR => self.set_xattr(),
             op::LOCK | op::TEST_LOCK => self.lock(),
             op::SUBSCRIBE => self.server.subscribe(node),
+            op::MAP => self.map(),
+            op::UNMAP => {
+                self.server.unmap(node);
+                Ok(())
+            }
             _ => Err(errno(libc::ENOSYS)),
         }
     }

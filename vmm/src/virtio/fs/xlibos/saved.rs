@@ -9,6 +9,7 @@ use super::Server;
 use super::deleted::DeletedFile;
 use super::holds::Hold;
 use super::wire::ask::FOR_READING;
+use crate::dax::Extent;
 use crate::state::{State, StateError};
 use crate::sync::lock;
 use crate::virtio::Fault;
@@ -25,6 +26,7 @@ pub struct ClientState {
     deleted: Vec<DeletedFile>,
     subscribed: Vec<u64>,
     failures: Vec<(u64, u32)>,
+    mapped: Vec<(u64, Extent)>,
 }
 
 /// Version 1 is that of a guest which speaks FUSE.
@@ -49,6 +51,7 @@ impl Server {
             holds: holds.into_iter().collect(),
             subscribed: [subscribed, lock(&self.owed).clone()].concat(),
             failures: self.failures.untold(),
+            mapped: self.mapped(),
         })
     }
 
@@ -72,6 +75,7 @@ impl Server {
             });
             restored.map_err(|_| damaged())?;
         }
+        self.restore_mapped(state.mapped)?;
         self.failures.restore(state.failures);
         *lock(&self.owed) = state.subscribed;
         let clock = Some(state.clock).filter(|&clock| clock < u64::MAX / 2);

@@ -39,11 +39,13 @@ pub mod op {
     pub const LOCK: u32 = 0x582d;
     pub const TEST_LOCK: u32 = 0x582e;
     pub const SUBSCRIBE: u32 = 0x582f;
+    pub const MAP: u32 = 0x5830;
+    pub const UNMAP: u32 = 0x5831;
 
-    pub const ALL: std::ops::RangeInclusive<u32> = HELLO..=SUBSCRIBE;
+    pub const ALL: std::ops::RangeInclusive<u32> = HELLO..=UNMAP;
     /// Those that need no reply.
-    pub const QUEUED: [u32; 11] = [
-        NOTHING, SETATTR, FORGET, MAKE, LINK, UNLINK, RENAME, HOLD, RELEASE, CLOSE, WRITE,
+    pub const QUEUED: [u32; 12] = [
+        NOTHING, SETATTR, FORGET, MAKE, LINK, UNLINK, RENAME, HOLD, RELEASE, CLOSE, WRITE, UNMAP,
     ];
 }
 
