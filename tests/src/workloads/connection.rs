@@ -46,7 +46,9 @@ impl Connection {
         self.writer.write_all(text.as_bytes()).map_err(|error| {
             // A program that has ended may have said why.
             let last_words = self.line().unwrap_or_default();
-            io::Error::new(error.kind(), format!("{error}: {last_words}"))
+            let status = self.program.as_mut().and_then(|it| it.try_wait().ok()?);
+            let status = status.map_or(String::new(), |status| format!(" ({status})"));
+            io::Error::new(error.kind(), format!("{error}{status}: {last_words}"))
         })
     }
 
