@@ -158,6 +158,17 @@ static long copy_blocks(long count)
 	return count;
 }
 
+static long lock_and_unlock(long count)
+{
+	int file = open("/tmp/locked", O_RDWR | O_CREAT, 0600);
+
+	must(file >= 0);
+	for (long i = 0; i < count; i++)
+		must(lockf(file, F_TLOCK, 1) == 0 && lockf(file, F_ULOCK, 1) == 0);
+	close(file);
+	return count;
+}
+
 static int see(const char *path, const struct stat *status, int kind)
 {
 	(void)path, (void)status;
@@ -205,7 +216,7 @@ static const struct {
 	{ "getppid", null_call }, { "mix", call_mix }, { "pipe", pipe_to_self },
 	{ "switch", pipe_to_child }, { "mmap", map_and_touch }, { "fork", fork_and_wait },
 	{ "exec", exec_chain }, { "copy", copy_blocks }, { "walk", walk_tree },
-	{ "read", read_tree },
+	{ "read", read_tree }, { "lock", lock_and_unlock },
 };
 
 static long calls_trapped(void)

@@ -12,19 +12,21 @@ use crate::exit::ExitReason;
 use crate::layout::{REBOOT_FLAG, VIRTIO, VIRTIO_STRIDE};
 use crate::memory::{self, Memory, PAGE};
 use crate::sync::lock;
-use crate::virtio::Transport;
+use crate::virtio::{LockPort, Transport};
 
 const SERIAL: Range<u16> = 0x3f8..0x400;
 const KEYBOARD_CONTROLLER: u16 = 0x64;
 const PULSE_RESET: u8 = 0xfe;
 /// Takes the address of a page, with a count of pages in its low bits.
 const DISCARD: u16 = 0x5e4;
+const FILE_LOCK: u16 = 0x5e8;
 const WARM_REBOOT: u16 = 0x1234;
 
 pub struct Bus {
     pub memory: Memory,
     pub dax: Option<Arc<DaxWindow>>,
     pub console: Mutex<Console>,
+    pub locks: Option<LockPort>,
     pub virtio: Vec<Arc<Transport>>,
 }
 
@@ -36,6 +38,12 @@ impl Bus {
             KEYBOARD_CONTROLLER => 0,
             _ => 0xff,
         });
+        if let (FILE_LOCK, Some(locks), Ok(data)) =
+            (port, &self.locks, <&mut [u8; 4]>::try_from(data))
+            && let Some(answer) = locks.read()
+        {
+            *data = answer.to_le_bytes();
+        }
     }
 
     pub fn port_out(&self, port: u16, data: &[u8]) -> Result<(), ExitReason> {
@@ -95,6 +103,7 @@ mod tests {
             memory: memory::allocate(memory::PAGE).unwrap(),
             dax: None,
             console: Mutex::new(Console::new(event().unwrap(), copy)),
+            locks: None,
             virtio: Vec::new(),
         }
     }

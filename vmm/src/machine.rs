@@ -199,6 +199,7 @@ impl Machine {
         transports.push(devices.add(line(&transports), |_| Ok(virtio::Balloon))?);
 
         let takes_disks = self.takes_disks && self.share.is_some();
+        let mut locks = None;
         if let Some(share) = self.share {
             let mut files = new_worker()?;
             let transport = files.add(line(&transports), |watcher| {
@@ -207,6 +208,7 @@ impl Machine {
             })?;
             let (jobs, coherence) =
                 transport.with(|fs: &mut virtio::Fs| (fs.jobs.clone(), fs.coherence.clone()));
+            locks = Some(transport.with(|fs: &mut virtio::Fs| fs.lock_port()));
             transports.push(transport);
             transports
                 .iter()
@@ -253,6 +255,7 @@ impl Machine {
                 memory: self.memory,
                 dax: self.dax,
                 console: Mutex::new(self.console),
+                locks,
                 virtio: transports,
             },
             ending: ending.clone(),

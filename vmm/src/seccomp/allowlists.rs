@@ -103,6 +103,10 @@ const VCPU: &[Rule] = &[
     allow(SYS_pread64),
     // The discard port.
     allow_if(SYS_madvise, 2, MADV_REMOVE as u64),
+    // The lock port, which also reads the file server's inotify events.
+    allow_masked(SYS_flock, 1, LOCK_NB as u32, LOCK_NB as u64),
+    allow_if(SYS_fcntl, 1, F_OFD_SETLK as u64),
+    allow(SYS_read),
 ];
 
 /// vsock, net, rng and balloon.

@@ -1,4 +1,5 @@
 // `hold` keeps locks on /data/file until its input ends. `want` meets them from another container.
+// `repeat` takes and drops some a thousand times, after a line of input.
 #define _GNU_SOURCE
 #include <err.h>
 #include <errno.h>
@@ -68,11 +69,23 @@ static void want(void)
 	CHECK(!flock(file, LOCK_EX) && !lock_byte(F_SETLKW, F_WRLCK, 5));
 }
 
+static void repeat(void)
+{
+	puts("ready");
+	CHECK(getchar() == '\n');
+	for (int i = 0; i < 1000; i++) {
+		CHECK(!lock_byte(F_SETLK, F_WRLCK, 5) && !flock(file, LOCK_EX));
+		CHECK(!lock_byte(F_SETLK, F_UNLCK, 5) && !flock(file, LOCK_UN));
+	}
+}
+
 int main(int argc, char **argv)
 {
 	setlinebuf(stdout);
 	CHECK(argc == 2 && (file = open("/data/file", O_RDWR)) >= 0);
-	if (strcmp(argv[1], "hold"))
+	if (!strcmp(argv[1], "repeat"))
+		repeat();
+	if (!strcmp(argv[1], "want"))
 		want();
 	else
 		CHECK(!flock(file, LOCK_EX) && !lock_byte(F_SETLK, F_WRLCK, 5));

@@ -166,21 +166,18 @@ impl Locks {
         result
     }
 
+    /// Whether the owner's file has yet to be opened for this kind of lock.
+    pub fn must_open(&self, key: u64, kind: i32) -> bool {
+        let is_ready = |owner: &Owner| allows(owner.access, kind);
+        kind != libc::F_UNLCK && !self.owners.get(&key).is_some_and(is_ready)
+    }
+
     /// An owner whose descriptor is open for this kind of lock.
     fn owner(&mut self, key: u64, file: &Handle, handle: u64, kind: i32) -> io::Result<&mut Owner> {
-        let unfit = match kind {
-            libc::F_RDLCK => libc::O_WRONLY,
-            libc::F_WRLCK => libc::O_RDONLY,
-            _ => -1,
-        };
-        if file.access() == unfit {
+        if !allows(file.access(), kind) {
             return Err(errno(libc::EBADF));
         }
-        if self
-            .owners
-            .get(&key)
-            .is_none_or(|owner| owner.access == unfit)
-        {
+        if self.must_open(key, kind) {
             // Not for writing unless the guest has it so: that would copy it up in an overlay.
             let open = |access: i32| {
                 let flags = OFlags::from_bits_retain(access as u32);
@@ -321,6 +318,13 @@ impl Range {
         result.extend(Some(self).filter(|range| range.kind != libc::F_UNLCK));
         result
     }
+}
+
+fn allows(access: i32, kind: i32) -> bool {
+    !matches!(
+        (access, kind),
+        (libc::O_WRONLY, libc::F_RDLCK) | (libc::O_RDONLY, libc::F_WRLCK)
+    )
 }
 
 fn control(file: &Descriptor, command: i32, lock: &mut libc::flock) -> io::Result<()> {

@@ -6,6 +6,7 @@ mod creator;
 mod freshness;
 mod host;
 mod jobs;
+mod lock_port;
 mod locks;
 mod mounts;
 mod nodes;
@@ -37,6 +38,7 @@ pub use self::coherence::Coherence;
 use self::host::Host;
 pub use self::jobs::THREADS as FILE_THREADS;
 use self::jobs::{Job, JobQueue, Posted};
+pub use self::lock_port::LockPort;
 use self::mounts::Mounts;
 use self::pacing::Pacing;
 use self::requests::Requests;
@@ -172,6 +174,10 @@ impl Fs {
     /// What the host has refused of the guest's queued changes, since the last call.
     pub fn take_lost_changes(&self) -> Vec<String> {
         self.service.xlibos.failures.take_messages()
+    }
+
+    pub fn lock_port(&self) -> LockPort {
+        LockPort(self.service.clone())
     }
 
     fn speaks_fuse(&self) -> bool {

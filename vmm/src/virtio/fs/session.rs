@@ -14,7 +14,7 @@ use virtiofsd::fuse::FileLock;
 use super::coherence::Watches;
 use super::host::{Descriptor, Host, Inode};
 use super::locks::{Locks, Quotas, Request};
-use super::nodes::{Node, Nodes, stale};
+use super::nodes::{Node, Nodes, Sharing, stale};
 use super::{Limits, errno};
 use crate::state::{State, StateError};
 use crate::sync::lock;
@@ -215,7 +215,7 @@ impl Session {
         let has_locks = tables.locks.contains_key(&file.node);
         drop(tables);
         if has_locks {
-            self.with_locks(file.node, |locks| locks.release(handle));
+            self.with_locks(file.node, |locks| lock(locks).release(handle));
         }
         drop(file.file);
         self.tables().nodes.unpin(file.node);
@@ -224,21 +224,37 @@ impl Session {
 
     pub fn set_lock(&self, request: Request) -> io::Result<()> {
         let file = self.handle(request.handle)?;
-        self.with_locks(file.node, |locks| locks.set(&file, request))
+        self.with_locks(file.node, |locks| lock(locks).set(&file, request))
+    }
+
+    /// None where that could mean waiting for a file system, or for a thread that does.
+    pub fn set_lock_at_once(&self, request: Request) -> Option<io::Result<()>> {
+        let file = self.handle(request.handle).ok()?;
+        if self.tables().nodes.file_system_of(file.node)?.sharing == Sharing::Remote {
+            return None;
+        }
+        self.with_locks(file.node, |locks| {
+            let mut locks = locks.try_lock().ok()?;
+            let must_open = |owner| locks.must_open(owner, request.range.kind);
+            (!request.owner.is_some_and(must_open)).then(|| locks.set(&file, request))
+        })
     }
 
     pub fn test_lock(&self, request: Request) -> io::Result<FileLock> {
         let file = self.handle(request.handle)?;
-        self.with_locks(file.node, |locks| locks.test(&file, request))
+        self.with_locks(file.node, |locks| lock(locks).test(&file, request))
     }
 
-    fn with_locks<T>(&self, node: u64, change: impl FnOnce(&mut Locks) -> T) -> T {
+    fn with_locks<T>(&self, node: u64, change: impl FnOnce(&Mutex<Locks>) -> T) -> T {
         let new = || Arc::new(Locks::new(self.host.clone(), self.lock_quotas.clone()).into());
         let shared = self.tables().locks.entry(node).or_insert_with(new).clone();
-        let mut locks = lock(&shared);
-        let result = change(&mut locks);
-        if locks.is_empty() {
-            self.tables().locks.remove(&node);
+        let result = change(&shared);
+        let mut tables = self.tables();
+        drop(shared);
+        // Another thread that has them may be about to add one.
+        let unused = tables.locks.get_mut(&node).and_then(Arc::get_mut);
+        if unused.is_some_and(|locks| lock(locks).is_empty()) {
+            tables.locks.remove(&node);
         }
         result
     }

@@ -11,6 +11,8 @@ pub const HEAD: u64 = 0;
 pub const IS_AWAKE: u64 = 8;
 pub const TAIL: u64 = 64;
 pub const CLOCK: u64 = 128;
+/// What the guest asks of the lock port.
+pub const LOCK: u64 = 192;
 const CHANGED: u64 = 256;
 pub const SLOTS: u64 = 480;
 

@@ -153,7 +153,7 @@ fn read_parts(request: &Request, input: &mut Buffers) -> Result<Vec<u8>, Fault> 
     is_whole.then_some(parts).ok_or(Fault::Short)
 }
 
-fn code_of(error: &io::Error) -> u32 {
+pub fn code_of(error: &io::Error) -> u32 {
     error.raw_os_error().unwrap_or(libc::EIO) as u32
 }
 

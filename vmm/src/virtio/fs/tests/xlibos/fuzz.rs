@@ -55,6 +55,18 @@ fn storm(rng: &mut Input, dir: &Path, proc_self_fd: File) {
         if is_damaged {
             bytes[..4].copy_from_slice(&(number(rng) as u32).to_le_bytes());
         }
+        if request.op == op::LOCK {
+            let lock = [
+                rng.u64(..6),
+                rng.u64(..4),
+                request.offset,
+                request.size,
+                rng.u64(..2),
+                1,
+            ];
+            guest.client.driver.poke(PAGE + page::LOCK, lock);
+            assert!(guest.port().read().is_none_or(|error| error < 4096));
+        }
         if rng.bool() && op::QUEUED.contains(&request.op) {
             guest.queue_raw(&bytes);
             bytes = encode(super::request(op::NOTHING, 0), &[]);

@@ -1,6 +1,7 @@
 //! A client that speaks X-LibOS's protocol, for the tests beside it.
 
 mod fuzz;
+mod lock_port;
 mod programs;
 mod queue;
 mod watches;
