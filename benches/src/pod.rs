@@ -46,7 +46,8 @@ fn measure(table: &mut Table, row: &str, size: u64, filled: u64) {
     sleep(WATCHED);
     let sum = |file: &str, name: &str| {
         let read = |id| fs::read_to_string(format!("/sys/fs/cgroup/k8s.io/{id}/{file}")).unwrap();
-        let figures = [&pod.id, &id].map(|id| meter::number(&read(id), name).unwrap());
+        // A workload's cgroup is named by half of its ID.
+        let figures = [&pod.id, &id[..32]].map(|id| meter::number(&read(id), name).unwrap());
         figures[0] + figures[1]
     };
     table.add(
