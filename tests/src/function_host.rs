@@ -102,11 +102,7 @@ impl FunctionHost {
     }
 
     pub fn monitors(&self) -> Vec<u32> {
-        let name = |pid| fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
-        // A nursery also forks the process that builds a spare jail.
-        let all = self.nurseries().into_iter().flat_map(children);
-        all.filter(|&pid| name(pid).trim() == "runxc:monitor")
-            .collect()
+        monitors_of(self.nurseries())
     }
 
     /// Waits until the only function has no process, and returns the cgroup for its next clone.
@@ -138,6 +134,14 @@ impl Drop for FunctionHost {
             eprintln!("runxc-fn said:\n{}", self.process.stderr());
         }
     }
+}
+
+pub(crate) fn monitors_of(nurseries: Vec<u32>) -> Vec<u32> {
+    let name = |pid| fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+    // A nursery also forks the process that builds a spare jail.
+    let all = nurseries.into_iter().flat_map(children);
+    all.filter(|&pid| name(pid).trim() == "runxc:monitor")
+        .collect()
 }
 
 pub(crate) fn children(pid: u32) -> Vec<u32> {

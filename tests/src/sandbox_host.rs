@@ -10,7 +10,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use tempfile::TempDir;
 
-use crate::function_host::children;
+use crate::function_host::{children, monitors_of};
 use crate::{Namespace, Rootfs, Run, Running, TIME_LIMIT, Value, json, scratch};
 
 /// The fields are dropped in this order.
@@ -106,8 +106,13 @@ impl SandboxHost {
         children(self.process.pid())
     }
 
-    pub fn monitors(&self) -> Vec<u32> {
+    /// All that the nurseries have forked.
+    pub fn processes(&self) -> Vec<u32> {
         self.nurseries().into_iter().flat_map(children).collect()
+    }
+
+    pub fn monitors(&self) -> Vec<u32> {
+        monitors_of(self.nurseries())
     }
 
     pub fn connect(&self) -> io::Result<TcpStream> {

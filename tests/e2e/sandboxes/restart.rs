@@ -96,7 +96,7 @@ fn after_kill_9_at_random_moments_paused_sandboxes_are_whole_and_nothing_else_is
         let all = thread::scope(|scope| {
             scope.spawn(|| work(&host, &sandbox, &paused_at));
             sleep(Duration::from_millis((seed >> 33) % 4000));
-            let all = [host.monitors(), nurseries.clone()].concat();
+            let all = [host.processes(), nurseries.clone()].concat();
             signal(host.process.pid(), Signal::KILL);
             all
         });

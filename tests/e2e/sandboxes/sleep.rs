@@ -15,7 +15,7 @@ fn an_idle_sandbox_has_no_process_until_its_next_request() {
     let sandbox = host.create(json!({}));
     for round in 1..=3 {
         assert_eq!(count(&host, &sandbox), round);
-        wait_until("it to sleep", || host.monitors().is_empty());
+        wait_until("it to sleep", || host.processes().is_empty());
         assert_eq!(host.list()[0]["state"], "running");
     }
     host.sh(
@@ -25,7 +25,7 @@ fn an_idle_sandbox_has_no_process_until_its_next_request() {
     sleep(Duration::from_secs(6));
     assert_eq!(host.list()[0]["asleep"], false, "it is at work");
     host.sh(&sandbox, "touch /enough");
-    wait_until("it to sleep", || host.monitors().is_empty());
+    wait_until("it to sleep", || host.processes().is_empty());
 
     host.ask(&sandbox, "timeout", json!({"timeout": 0}))
         .text(204);
