@@ -1,10 +1,12 @@
 //! Counts results, from xtask's own checks and from the output of Rust's test runner.
 
-use std::fmt;
+use std::{fmt, iter};
 
 use anyhow::Result;
 
 use super::repeats::Repeat;
+
+const CAUSE_LINES: usize = 8;
 
 #[derive(Default)]
 pub struct Tally {
@@ -44,9 +46,11 @@ impl Tally {
                 passed += count(summary, " passed");
                 // The names of the failed tests are the last indented lines before the summary.
                 let first = listed.len().saturating_sub(count(summary, " failed"));
-                self.failed.extend(listed.drain(..).skip(first));
+                let failed = listed.drain(..).skip(first);
+                self.failed
+                    .extend(failed.map(|test| with_cause(test, output)));
             } else if let Some(test) = line.strip_prefix("    ") {
-                listed.push(test.to_owned());
+                listed.push(test);
             } else if let Some(test) = line.strip_prefix("skipped ") {
                 // The runner takes a test that gave up for one that passed.
                 ended_early += 1;
@@ -72,7 +76,7 @@ impl Tally {
                 .and_then(|rest| rest.split_once(" ... "))
             {
                 Some((test, _)) if repeats.iter().any(|repeat| repeat.test == test) => {}
-                Some((test, "FAILED")) => self.failed.push(test.into()),
+                Some((test, "FAILED")) => self.failed.push(with_cause(test, output)),
                 Some((test, "ok")) => {
                     let notice = format!("skipped {test}: ");
                     match output.lines().find_map(|line| line.strip_prefix(&notice)) {
@@ -94,6 +98,18 @@ impl Tally {
     pub fn has_failures(&self) -> bool {
         !self.failed.is_empty()
     }
+}
+
+/// Whoever has only the end of a long log still learns where and why the test panicked.
+fn with_cause(test: &str, output: &str) -> String {
+    let heading = format!("---- {test} stdout ----");
+    let section = output.lines().skip_while(|line| *line != heading).skip(1);
+    let cause = section
+        .take_while(|line| !line.starts_with("---- "))
+        .skip_while(|line| !line.contains(" panicked at "))
+        .take_while(|line| !line.is_empty() && *line != "stack backtrace:");
+    let lines = iter::once(test).chain(cause.take(CAUSE_LINES));
+    Vec::from_iter(lines).join("\n    ")
 }
 
 /// The number before `label` in a summary such as `ok. 3 passed; 0 failed; ...`.
@@ -139,14 +155,16 @@ mod tests {
     fn skips_are_not_passes_and_failures_are_named() {
         let output = "running 4 tests\ntest a ... ok\ntest b ... ignored, long\n\n\
             skipped c: no Docker\ntest c ... ok\ntest d ... FAILED\n\nfailures:\n\n\
-            ---- d stdout ----\n    a backtrace\n\nfailures:\n    d\n\n\
+            ---- d stdout ----\n\nthread 'd' panicked at d.rs:1:\nwhy\n\
+            stack backtrace:\n    a frame\n\nfailures:\n    d\n\n\
             test result: FAILED. 2 passed; 1 failed; 1 ignored; 0 measured\n";
         let mut tally = Tally::default();
         tally.add_run("unit tests", output, false);
         assert_eq!(
             tally.to_string(),
             "skipped: b: long; --full runs it\nskipped: c: no Docker\n\
-             0 repeated for a fault of the emulator\nFAILED: d\n\
+             0 repeated for a fault of the emulator\n\
+             FAILED: d\n    thread 'd' panicked at d.rs:1:\n    why\n\
              1 passed, 1 failed, 2 skipped"
         );
     }
