@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::thread::sleep;
+use std::thread::{self, sleep};
 use std::time::{Duration, UNIX_EPOCH};
 
 use runxc_tests::workloads::Connection;
@@ -62,12 +62,7 @@ fn a_leased_file_shows_each_change_at_once_and_can_be_locked(runtime: Runtime) {
     let name = "security.capability";
     setxattr(on_host("program"), name, &value, XattrFlags::empty()).unwrap();
     assert_eq!(ask("capabilities", "program"), "20");
-    // A write takes them away, and need not ask for them each time.
-    let interrupts: u32 = ask("write", "program").parse().unwrap();
-    assert!(
-        runtime == Runtime::Runc || interrupts < 1500,
-        "{interrupts}"
-    );
+    ask("write", "program");
     assert_eq!(ask("capabilities", "program"), "-1");
 
     ask("count", "lock");
@@ -76,6 +71,33 @@ fn a_leased_file_shows_each_change_at_once_and_can_be_locked(runtime: Runtime) {
     assert!(file.try_lock_shared().is_err());
     assert_eq!(ask("close", "lock"), "closed");
     file.try_lock().unwrap();
+}
+
+#[test]
+fn a_write_waits_for_the_host_only_beside_another_writer() {
+    let volume = scratch();
+    let file = File::create(volume.path().join("log")).unwrap();
+    let container = busybox(Runtime::Runxc).bind(&volume, "/data", "rw");
+    let container = container.program(&["leased_files"]);
+    let mut program = Connection::through(&mut container.command(&["run"])).unwrap();
+    let mut answers_for_1000_writes = || -> u32 {
+        program.send("write /data/log\n").unwrap();
+        program.line().unwrap().parse().unwrap()
+    };
+    let answers = answers_for_1000_writes();
+    assert!(answers < 500, "{answers}");
+
+    file.write_all_at(b"x", 0).unwrap();
+    let answers = thread::scope(|scope| {
+        let writer = scope.spawn(answers_for_1000_writes);
+        while !writer.is_finished() {
+            file.write_all_at(b"x", 0).unwrap();
+            sleep(Duration::from_millis(200));
+        }
+        writer.join().unwrap()
+    });
+    // Each asks what the other has done, and then writes.
+    assert!((500..2500).contains(&answers), "{answers}");
 }
 
 fn a_write_through_a_name_that_has_gone_shows_at_once(runtime: Runtime) {
