@@ -1,7 +1,7 @@
 //! A file that is opened often is opened without asking the host, and nobody can tell.
 
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, PermissionsExt, chown};
 use std::path::Path;
 use std::thread::{self, sleep};
 use std::time::{Duration, UNIX_EPOCH};
@@ -15,6 +15,7 @@ use super::busybox;
 on_both!(
     a_leased_file_shows_each_change_at_once_and_can_be_locked,
     a_write_through_a_name_that_has_gone_shows_at_once,
+    a_sticky_directory_goes_by_the_latest_owner,
 );
 
 fn a_leased_file_shows_each_change_at_once_and_can_be_locked(runtime: Runtime) {
@@ -116,5 +117,20 @@ fn a_write_through_a_name_that_has_gone_shows_at_once(runtime: Runtime) {
         program.send("read /data/kept\n").unwrap();
         assert_eq!(program.line().unwrap(), contents);
         file.write_all_at(b"new", 0).unwrap();
+    }
+}
+
+fn a_sticky_directory_goes_by_the_latest_owner(runtime: Runtime) {
+    let volume = scratch();
+    fs::set_permissions(&volume, fs::Permissions::from_mode(0o1777)).unwrap();
+    let container = busybox(runtime).bind(&volume, "/data", "rw");
+    let container = container.set("/process/user/uid", 1000).args(&["sh"]);
+    let mut shell = Connection::through(&mut container.command(&["run"])).unwrap();
+    shell.ask("touch /data/file; echo $?\n", &["0"]).unwrap();
+    for (owner, status) in [(1001, "1"), (1000, "0")] {
+        chown(volume.path().join("file"), Some(owner), None).unwrap();
+        // Unlike rm, it does not look at the file first.
+        let unlink = "unlink /data/file 2>/dev/null; echo $?\n";
+        shell.ask(unlink, &[status]).unwrap();
     }
 }

@@ -183,6 +183,7 @@ const FILES: &[Rule] = &[
     allow(SYS_fchownat),
     allow(SYS_utimensat),
     allow(SYS_getxattr),
+    allow(SYS_fgetxattr),
     allow(SYS_setxattr),
     allow(SYS_listxattr),
     allow(SYS_removexattr),

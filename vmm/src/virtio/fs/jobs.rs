@@ -8,7 +8,7 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use virtio_queue::DescriptorChain;
@@ -40,12 +40,25 @@ const SYNCING: [u32; 9] = [
     op::COPY,
 ];
 const MAX_SYNCING: usize = 3;
+/// Where syncs take no longer than a read from a disk, handing one over costs more than it spares.
+const QUICK_SYNC: Duration = Duration::from_micros(200);
+/// So many in a row show that. A commit often has a sync with nothing to write before its real one.
+const QUICK_IN_A_ROW: u8 = 16;
 
 #[derive(Clone)]
 pub enum Job {
     Request(Posted),
     /// Applies the queue of writes, which any request of X-LibOS does first too.
     CatchUp,
+}
+
+impl Job {
+    fn opcode(&self) -> Option<u32> {
+        match self {
+            Self::Request(request) => Some(request.opcode),
+            Self::CatchUp => None,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -81,6 +94,7 @@ struct State {
     /// Those for a spare thread, which none has begun.
     to_sync: VecDeque<Job>,
     syncing: usize,
+    quick_syncs: QuickSyncs,
     finished: Vec<Finished>,
     has_leader: bool,
     has_watcher: bool,
@@ -114,11 +128,13 @@ impl JobQueue {
             state.set_aside.push_back((job, place));
             return Ok(None);
         }
-        let syncs = matches!(&job, Job::Request(request) if SYNCING.contains(&request.opcode));
-        if !syncs || !state.has_room_to_sync() {
+        let is_slow = |opcode| SYNCING.contains(&opcode) && !state.quick_syncs.cover(opcode);
+        if !job.opcode().is_some_and(is_slow) || !state.has_room_to_sync() {
             return Ok(Some(job));
         }
         state.to_sync.push_back(job);
+        // The spare may take this thread's CPU at once.
+        drop(state);
         self.for_spares.notify_one();
         Ok(None)
     }
@@ -145,8 +161,7 @@ impl JobQueue {
         }
         let (jobs, serial, generation) = (self.clone(), state.serial, state.generation);
         move || {
-            let result = jobs.service.answer(&job);
-            let mut state = lock(&jobs.state);
+            let (result, mut state) = jobs.answer(&job);
             state.finish(generation, (job, result));
             let still_leads = state.serial == serial && state.current.take().is_some();
             if !still_leads {
@@ -155,6 +170,17 @@ impl JobQueue {
             }
             still_leads
         }
+    }
+
+    fn answer(&self, job: &Job) -> (Result<usize, Fault>, MutexGuard<'_, State>) {
+        let start = (job.opcode() == Some(op::FSYNC)).then(Instant::now);
+        let result = self.service.answer(job);
+        let time = start.map(|start| start.elapsed());
+        let mut state = lock(&self.state);
+        if let Some(time) = time {
+            state.quick_syncs.note(time);
+        }
+        (result, state)
     }
 
     /// Works as a spare thread until it is this one's turn to lead. False once the device is closed.
@@ -183,8 +209,7 @@ impl JobQueue {
         let generation = state.generation;
         state.syncing += 1;
         drop(state);
-        let result = self.service.answer(&job);
-        let mut state = lock(&self.state);
+        let (result, mut state) = self.answer(&job);
         state.syncing -= 1;
         state.finish(generation, (job, result));
         ring(&self.bell);
@@ -258,5 +283,37 @@ impl State {
         if generation == self.generation {
             self.finished.push(finished);
         }
+    }
+}
+
+/// How many of the latest syncs of a file were quick.
+#[derive(Default)]
+struct QuickSyncs(u8);
+
+impl QuickSyncs {
+    fn note(&mut self, time: Duration) {
+        self.0 = match time <= QUICK_SYNC {
+            true => self.0.saturating_add(1),
+            false => 0,
+        };
+    }
+
+    /// Whether the leader may as well answer such a request itself.
+    fn cover(&self, opcode: u32) -> bool {
+        opcode == op::FSYNC && self.0 >= QUICK_IN_A_ROW
+    }
+}
+
+#[test]
+fn one_slow_sync_sends_the_next_to_spare_threads() {
+    let mut quick = QuickSyncs::default();
+    for _ in 0..2 {
+        for _ in 0..QUICK_IN_A_ROW {
+            assert!(!quick.cover(op::FSYNC));
+            quick.note(QUICK_SYNC);
+        }
+        (0..300).for_each(|_| quick.note(Duration::ZERO));
+        assert!(quick.cover(op::FSYNC) && !quick.cover(op::SYNCFS));
+        quick.note(2 * QUICK_SYNC);
     }
 }

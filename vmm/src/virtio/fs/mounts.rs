@@ -1,12 +1,14 @@
 //! Which file system of the host a path of the share is on. This comes from the mount table, as
 //! any question to a file system that has stopped answering would wait too.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
+use foldhash::HashSet;
 use rustix::io::{ReadWriteFlags, preadv2};
 
 use crate::sync::lock;
@@ -26,7 +28,7 @@ pub struct Mounts {
 struct Table {
     points: BTreeMap<PathBuf, FileSystemId>,
     /// The last component of each, which spares most names a look at their whole path.
-    names: BTreeSet<PathBuf>,
+    names: HashSet<OsString>,
 }
 
 impl Mounts {
@@ -53,7 +55,7 @@ impl Mounts {
     pub fn is_mount_point(&self, parent: impl FnOnce() -> Option<String>, name: &str) -> bool {
         let path = || Some(self.share.join(parent()?).join(name));
         self.with_table(|table| {
-            table.names.contains(Path::new(name))
+            table.names.contains(OsStr::new(name))
                 && path().is_some_and(|path| table.points.contains_key(&path))
         })
     }
@@ -95,7 +97,7 @@ fn parse(mountinfo: &str) -> Table {
     };
     let points: BTreeMap<_, _> = mountinfo.lines().filter_map(entry).collect();
     let names = points.keys().filter_map(|point| point.file_name());
-    let names = names.map(PathBuf::from).collect();
+    let names = names.map(OsString::from).collect();
     Table { points, names }
 }
 

@@ -13,6 +13,7 @@ use std::{io, mem};
 
 use foldhash::HashMap;
 use foldhash::quality::RandomState;
+use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 use virtiofsd::filesystem::ROOT_ID;
 use virtiofsd::fuse::Attr;
@@ -284,8 +285,7 @@ impl Nodes {
                 Some(id) => id,
                 None if self.nodes.len() >= self.max_nodes => return Err(errno(libc::ENFILE)),
                 None => {
-                    self.next_id += u64::from(number.is_none());
-                    let id = number.unwrap_or(self.next_id);
+                    let id = number.unwrap_or_else(|| self.new_number(inode.kind));
                     self.nodes.insert(id, Box::default());
                     id
                 }
@@ -301,6 +301,14 @@ impl Nodes {
             None => node.last_parent = parent,
         }
         Ok(id)
+    }
+
+    /// Directories get even ones, and so slots of their own in the guest's page. What happens to a
+    /// file then costs no name its lease.
+    fn new_number(&mut self, kind: FileType) -> u64 {
+        let fits = (self.next_id + 1).is_multiple_of(2) == kind.is_dir();
+        self.next_id += if fits { 1 } else { 2 };
+        self.next_id
     }
 
     fn named(&self, parent: u64, name: &CStr) -> Option<u64> {

@@ -64,17 +64,34 @@ impl Requests {
     /// Looks a name up. If it still leads to the same live node, that takes no new descriptor.
     pub fn find(&self, parent: u64, name: &CStr) -> io::Result<Entry> {
         component(name)?;
-        let known = self.session.tables().nodes.live_child(parent, name);
-        if let Some(Ok(file)) = known.map(|id| self.resolve(id))
+        if let Some(file) = self.known(parent, name)
             && let Some(attr) = self.resolve(parent)?.attr_of(name, &file)
         {
-            let mut tables = self.session.tables();
-            let node = tables.nodes.get(file.id)?;
-            node.count_lookup();
-            node.tell(&attr);
-            return Ok(entry(file.id, attr, TRUST));
+            return self.hand_out(&file, attr);
         }
         self.entry(parent, name, |_| Ok(()))
+    }
+
+    /// The same for a name that is no mount point, and that the guest only keeps for later. It
+    /// will hear by then if the name has changed, so the host need not walk a path.
+    pub fn find_ahead(&self, parent: u64, name: &CStr) -> io::Result<Entry> {
+        match (self.known(parent, name)).filter(|_| self.session.knows_names_in(parent)) {
+            Some(file) if !file.is_mount_root => self.hand_out(&file, file.attr()?),
+            _ => self.find(parent, name),
+        }
+    }
+
+    fn known(&self, parent: u64, name: &CStr) -> Option<Pinned<'_>> {
+        let node = self.session.tables().nodes.live_child(parent, name)?;
+        self.resolve(node).ok()
+    }
+
+    fn hand_out(&self, file: &Pinned, attr: Attr) -> io::Result<Entry> {
+        let mut tables = self.session.tables();
+        let node = tables.nodes.get(file.id)?;
+        node.count_lookup();
+        node.tell(&attr);
+        Ok(entry(file.id, attr, TRUST))
     }
 
     fn resolve(&self, node: u64) -> io::Result<Pinned<'_>> {

@@ -26,7 +26,7 @@ const MAX_RETRYING: usize = 1024;
 pub struct Session {
     pub host: Arc<Host>,
     tables: Mutex<Tables>,
-    watches: Arc<Watches>,
+    pub watches: Arc<Watches>,
     lock_quotas: Quotas,
     max_handles: usize,
 }

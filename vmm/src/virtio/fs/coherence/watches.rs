@@ -33,6 +33,11 @@ const MAX_EVENTS: usize = 1 << 15;
 /// A watch that ends has the guest ask again about all files of its slot, also those that it has
 /// just heard of. So at the limit many end at once.
 const MAX_DROPPED: usize = 1024;
+const BUFFER_LEN: usize = 8192;
+/// With the longest name.
+const MAX_EVENT_LEN: usize = 272;
+/// A read that gave no more events than this had room for another, and so has left none.
+const SURE_EVENTS: usize = BUFFER_LEN / MAX_EVENT_LEN - 2;
 
 const NAMES: Kind = (Kind::CREATE.union(Kind::DELETE))
     .union(Kind::MOVED_FROM)
@@ -59,6 +64,8 @@ struct Table {
     /// One inode is several nodes if it is in several mounts.
     nodes: BTreeMap<i32, SmallVec<[u64; 1]>>,
     watches: HashMap<u64, Watch>,
+    /// How many of those are of directories.
+    directories: usize,
     /// Linux numbers watches in rising order, so those from here on are the oldest.
     next_to_drop: i32,
     /// The hash of each change of a name that is expected, and its window.
@@ -68,6 +75,7 @@ struct Table {
 
 struct Watch {
     descriptor: i32,
+    is_directory: bool,
     own_changes: Kind,
     status: Status,
     contended_at: Option<Instant>,
@@ -81,9 +89,23 @@ pub struct Status {
     pub is_the_guests: bool,
     /// Another has just changed it, or the guest has it in two places.
     pub is_contended: bool,
+    /// The guest has made it, and nobody else has changed it or its names.
+    pub is_untouched: bool,
+}
+
+impl Table {
+    fn remove(&mut self, node: u64) -> Option<Watch> {
+        let watch = self.watches.remove(&node)?;
+        self.directories -= usize::from(watch.is_directory);
+        Some(watch)
+    }
 }
 
 impl Watch {
+    fn note_another(&mut self) {
+        (self.contended_at, self.status.is_untouched) = (Some(Instant::now()), false);
+    }
+
     fn is_contended(&mut self) -> bool {
         self.contended_at.take_if(|at| at.elapsed() > CONTENTION);
         self.contended_at.is_some()
@@ -151,7 +173,8 @@ impl Watches {
         let table = &mut *lock(&self.table);
         self.count(&mut table.clock, [node]);
         if let Some(watch) = table.watches.get_mut(&node) {
-            (watch.status.quiet_since, watch.contended_at) = (table.clock, Some(Instant::now()));
+            watch.status.quiet_since = table.clock;
+            watch.note_another();
         }
     }
 
@@ -199,14 +222,17 @@ impl Watches {
             quiet_since: if is_new { 0 } else { table.clock },
             is_the_guests: is_new,
             is_contended: false,
+            is_untouched: is_new,
         };
         let watch = Watch {
             descriptor,
+            is_directory,
             own_changes: Kind::empty(),
             status,
             contended_at: None,
         };
         table.watches.insert(node, watch);
+        table.directories += usize::from(is_directory);
         if table.watches.len() > table.max_watches {
             self.drop_oldest(table, Some(descriptor));
             for _ in 1..MAX_DROPPED.min(table.max_watches / 8) {
@@ -218,7 +244,13 @@ impl Watches {
 
     fn drop_oldest(&self, table: &mut Table, newest: Option<i32>) {
         let is_mapped = |node: &u64| self.dax.as_ref().is_some_and(|dax| dax.has(*node));
-        let is_needed = |node| table.subscriptions.nodes.contains(node) || is_mapped(node);
+        // One directory's watch keeps all of its names.
+        let keeps_directories = table.directories <= table.watches.len() / 2;
+        let is_needed = |node: &u64| {
+            (keeps_directories && table.watches[node].is_directory)
+                || table.subscriptions.nodes.contains(node)
+                || is_mapped(node)
+        };
         let (older, newer) = (table.next_to_drop.., ..table.next_to_drop);
         let mut all = table.nodes.range(older).chain(table.nodes.range(newer));
         let found = all.find(|(_, nodes)| !nodes.iter().any(is_needed));
@@ -231,7 +263,7 @@ impl Watches {
 
     fn lose(&self, table: &mut Table, descriptor: i32) {
         for node in table.nodes.remove(&descriptor).unwrap_or_default() {
-            let watch = table.watches.remove(&node);
+            let watch = table.remove(node);
             self.revoke(node);
             if !watch.is_some_and(|watch| watch.own_changes.contains(Kind::DELETE_SELF)) {
                 self.count(&mut table.clock, [node]);
@@ -249,7 +281,7 @@ impl Watches {
     pub fn remove(&self, node: u64) {
         let table = &mut *lock(&self.table);
         table.subscriptions.remove(node);
-        if let Some(Watch { descriptor, .. }) = table.watches.remove(&node)
+        if let Some(Watch { descriptor, .. }) = table.remove(node)
             && let Some(nodes) = table.nodes.get_mut(&descriptor)
         {
             nodes.retain(|other| *other != node);
@@ -295,16 +327,18 @@ impl Watches {
             return;
         };
         let had_events = table.subscriptions.has_events();
-        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut buffer = [MaybeUninit::uninit(); BUFFER_LEN];
         let mut reader = inotify::Reader::new(inotify, &mut buffer);
         let (mut count, mut offered) = (0, Kind::empty());
-        while let Ok(event) = reader.next() {
+        while !(reader.is_buffer_empty() && (1..=SURE_EVENTS).contains(&count))
+            && let Ok(event) = reader.next()
+        {
             count += 1;
             if event.events().contains(Kind::QUEUE_OVERFLOW) || count > MAX_EVENTS {
                 self.count(&mut table.clock, 0..SLOTS);
                 for (&node, watch) in &mut table.watches {
                     self.revoke(node);
-                    watch.status.quiet_since = table.clock;
+                    (watch.status.quiet_since, watch.status.is_untouched) = (table.clock, false);
                 }
                 table.subscriptions.overflow();
                 if count > MAX_EVENTS {
@@ -343,7 +377,7 @@ impl Watches {
             table.subscriptions.withdraw_last();
         }
         if !is_own {
-            watch.contended_at = Some(Instant::now());
+            watch.note_another();
             offer(&mut table.subscriptions);
         }
         if !is_own || (kind == Kind::MODIFY && watch.is_contended()) {

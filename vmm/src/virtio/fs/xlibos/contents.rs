@@ -6,7 +6,7 @@ use rustix::fs::inotify::ReadFlags as Kind;
 use rustix::fs::{self, FallocateFlags, SeekFrom};
 
 use super::Call;
-use super::wire::ask::{APPEND, DATA_ONLY, FOR_READING, FOR_WRITING};
+use super::wire::ask::{APPEND, DATA_ONLY, FOR_READING, FOR_WRITING, WITH_ATTRIBUTES};
 use super::wire::{Request, op};
 use crate::virtio::fs::requests::MAX_COPY;
 use crate::virtio::fs::{errno, locks};
@@ -66,7 +66,14 @@ impl Call<'_, '_> {
         match self.request.has(DATA_ONLY) {
             true => file.sync_data(),
             false => file.sync_all(),
+        }?;
+        if self.request.has(WITH_ATTRIBUTES) {
+            let file = self.session.resolve(node);
+            let described = file.and_then(|file| self.describe(&file, file.attr()?, false));
+            // Without them the guest only has to ask.
+            self.reply.attr = described.unwrap_or_default();
         }
+        Ok(())
     }
 
     pub(super) fn fallocate(&mut self) -> io::Result<()> {

@@ -11,7 +11,7 @@ use virtiofsd::filesystem::{Entry, FileSystem};
 use vm_memory::ByteValued;
 
 use super::Call;
-use super::stand_ins::is_device;
+use super::stand_ins::{hide_regular_types, is_device};
 use super::wire::{self, Request, ask, is};
 use crate::error::os_result;
 use crate::virtio::fs::creator::Creator;
@@ -52,7 +52,11 @@ impl Call<'_, '_> {
     }
 
     fn find(&self, name: &CStr) -> io::Result<wire::Attr> {
-        let entry = self.server.requests.find(self.request.node, name)?;
+        let (requests, node) = (&self.server.requests, self.request.node);
+        let entry = match self.request.has(ask::AHEAD) {
+            true => requests.find_ahead(node, name),
+            false => requests.find(node, name),
+        }?;
         self.describe_entry(entry, false)
     }
 
@@ -89,7 +93,7 @@ impl Call<'_, '_> {
             fs::seek(&*dir, SeekFrom::Start(offset))?;
         }
         let (mut entries, is_last) = read_entries(&dir, self.output.len().min(MAX_LISTING))?;
-        session.host.hide_regular_types(&inode, &mut entries);
+        hide_regular_types(&dir, &mut entries);
         self.reply.value = self.output.write(&entries) as u64;
         self.reply.flags = if is_last { is::LAST } else { 0 };
         // Positions in an overlay mean the same only to the same descriptor.

@@ -6,15 +6,15 @@ use std::borrow::Cow;
 use std::ffi::{CStr, CString};
 use std::io;
 
-use rustix::fs::FileType;
 use rustix::fs::inotify::ReadFlags as Kind;
+use rustix::fs::{FileType, fgetxattr};
 use virtiofsd::filesystem::{Entry, FileSystem};
 use virtiofsd::fuse::Attr;
 
 use super::Call;
 use crate::virtio::fs::attributes::Sized;
 use crate::virtio::fs::errno;
-use crate::virtio::fs::host::{Host, Inode};
+use crate::virtio::fs::host::{Descriptor, Host, Inode};
 
 const PREFIX: &[u8] = b"user.runxc.";
 const TRUSTED: &[u8] = b"trusted.";
@@ -67,21 +67,21 @@ impl Host {
             (attr.mode, attr.rdev) = (attr.mode & !libc::S_IFMT | kind, number);
         }
     }
+}
 
-    /// Has the guest ask about each regular file of a listing, if any could be a device node.
-    pub(super) fn hide_regular_types(&self, dir: &Inode, mut entries: &mut [u8]) {
-        const LENGTH: usize = 16;
-        const TYPE: usize = 18;
-        if self.get_xattr(dir, HAS_DEVICES, 0).is_err() {
-            return;
+/// Has the guest ask about each regular file of a listing, if any could be a device node.
+pub fn hide_regular_types(dir: &Descriptor, mut entries: &mut [u8]) {
+    const LENGTH: usize = 16;
+    const TYPE: usize = 18;
+    if fgetxattr(dir, HAS_DEVICES, &mut [0u8; 0]).is_err() {
+        return;
+    }
+    while entries.len() > TYPE {
+        if entries[TYPE] == libc::DT_REG {
+            entries[TYPE] = libc::DT_UNKNOWN;
         }
-        while entries.len() > TYPE {
-            if entries[TYPE] == libc::DT_REG {
-                entries[TYPE] = libc::DT_UNKNOWN;
-            }
-            let len = u16::from_le_bytes([entries[LENGTH], entries[LENGTH + 1]]);
-            entries = &mut entries[len.into()..];
-        }
+        let len = u16::from_le_bytes([entries[LENGTH], entries[LENGTH + 1]]);
+        entries = &mut entries[len.into()..];
     }
 }
 

@@ -58,6 +58,7 @@ pub mod ask {
     pub const AHEAD: u32 = 1 << 4;
     pub const APPEND: u32 = 1 << 0;
     pub const DATA_ONLY: u32 = 1 << 0;
+    pub const WITH_ATTRIBUTES: u32 = 1 << 1;
     pub const WITH_TRUSTED: u32 = 1 << 0;
     pub const DROP_PRIVILEGES: u32 = 1 << 31;
 }

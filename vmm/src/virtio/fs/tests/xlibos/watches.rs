@@ -114,31 +114,96 @@ fn a_file_that_another_has_just_written_is_not_queued_for() {
     assert!(after.quiet_since > before.quiet_since);
 }
 
+/// Looks up as many new names in `dir` as the VM has watches.
+fn fill(guest: &mut Guest, dir: &str, make: fn(&Path)) -> Vec<u64> {
+    let node = guest.lookup(ROOT, dir).node;
+    let paths = Vec::from_iter((0..MEMORY >> 16).map(|n| guest.path(&format!("{dir}/{n}"))));
+    paths.iter().for_each(|path| make(path));
+    let lookup = |number: usize| guest.lookup(node, &number.to_string()).node;
+    (0..paths.len()).map(lookup).collect()
+}
+
 #[test]
-fn the_oldest_watch_makes_way_and_the_guest_is_told() {
+fn the_oldest_files_watch_makes_way_and_no_directory_is_asked_about_for_that() {
     let dir = scratch();
     let mut guest = Guest::new(&dir);
-    let clock = guest.changed(ROOT);
-    for number in 0..MEMORY >> 16 {
-        assert_eq!(guest.changed(ROOT), clock);
-        guest.queue_file(OWN + number, &number.to_string());
-        let flags = ask::FOR_READING | ask::FOR_WRITING;
-        guest.queue(
-            Request {
-                flags,
-                ..request(op::RELEASE, OWN + number)
-            },
-            &[],
-        );
-    }
-    assert!(guest.changed(ROOT) > clock);
-    assert!(guest.coherence().watches.status(ROOT).is_none());
-    assert_ne!(guest.getattr(ROOT).unwrap().flags & is::WATCHED, 0);
+    fs::create_dir(guest.path("d")).unwrap();
+    let files = fill(&mut guest, "d", |path| fs::write(path, "").unwrap());
+    let (directory, watches) = (guest.lookup(ROOT, "d").node, &guest.coherence().watches);
+    assert!(watches.status(files[0]).is_none() && watches.status(directory).is_some());
+    assert!(guest.changed(files[0]) > guest.changed(directory));
+    let clock = watches.clock();
+    assert_ne!(guest.getattr(files[0]).unwrap().flags & is::WATCHED, 0);
+    assert_eq!(watches.clock(), clock, "there is room");
+}
 
-    let clock = guest.coherence().watches.clock();
-    guest.queue_file(OWN + (MEMORY >> 16), "next");
+#[test]
+fn directories_make_way_too_once_they_are_the_most() {
+    let dir = scratch();
+    let mut guest = Guest::new(&dir);
+    fs::create_dir(guest.path("d")).unwrap();
+    let directories = fill(&mut guest, "d", |path| fs::create_dir(path).unwrap());
+    let watches = &guest.coherence().watches;
+    assert!(watches.status(directories[0]).is_none());
+    assert!(watches.status(*directories.last().unwrap()).is_some());
+}
+
+#[test]
+fn a_look_ahead_in_the_guests_own_directory_finds_what_the_host_has_put_there() {
+    let dir = scratch();
+    let mut guest = Guest::new(&dir);
+    let mut make = |parent, kind, text| {
+        let mode = kind | 0o755;
+        let make = request(op::MAKE, parent);
+        let reply = guest.call(Request { mode, ..make }, &name(text));
+        reply.unwrap().attr.node
+    };
+    let directory = make(ROOT, libc::S_IFDIR, "d");
+    let file = make(directory, libc::S_IFREG, "f");
+    let look_ahead = |guest: &mut Guest| {
+        let (flags, lookup) = (ask::AHEAD, request(op::LOOKUP, directory));
+        let request = encode(Request { flags, ..lookup }, &name("f"));
+        let room = [size_of::<wire::Reply>(), size_of::<wire::Attr>()];
+        let reply = guest.client.exchange(&request, &room).unwrap();
+        parse::<wire::Attr>(&reply[room[0]..])
+    };
+    assert_eq!(look_ahead(&mut guest).node, file);
+    fs::write(guest.path("other"), "four").unwrap();
+    fs::rename(guest.path("other"), guest.path("d/f")).unwrap();
     guest.wait();
-    assert_eq!(guest.coherence().watches.clock(), clock, "there is room");
+    let found = look_ahead(&mut guest);
+    assert!(found.node != file && found.size == 4);
+}
+
+#[test]
+fn one_pass_hears_any_number_of_the_longest_events() {
+    let dir = scratch();
+    let mut guest = Guest::new(&dir);
+    fs::write(guest.path("last"), "").unwrap();
+    let (node, watches) = (guest.lookup(ROOT, "last").node, &guest.coherence().watches);
+    for count in 0..70 {
+        let before = guest.changed(node);
+        for number in 0..count {
+            fs::create_dir(guest.path(&format!("{:0255}", 100 * count + number))).unwrap();
+        }
+        fs::write(guest.path("last"), "").unwrap();
+        watches.catch_up();
+        let after: u64 = guest.client.driver.peek(PAGE + page::slot(node));
+        assert!(after > before, "{count}");
+    }
+}
+
+#[test]
+fn a_sync_can_answer_with_the_attributes() {
+    let dir = scratch();
+    let mut guest = Guest::new(&dir);
+    guest.queue_file(OWN, "f");
+    guest.queue_write(OWN, 0, b"four");
+    for (flags, expected) in [(0, (0, 0)), (ask::WITH_ATTRIBUTES, (OWN, 4))] {
+        let sync = request(op::FSYNC, OWN);
+        let attr = guest.call(Request { flags, ..sync }, &[]).unwrap().attr;
+        assert_eq!((attr.node, attr.size), expected);
+    }
 }
 
 #[test]
