@@ -26,6 +26,7 @@ mod randomness;
 mod resolver;
 mod resources;
 mod shared_databases;
+mod short_writes;
 mod signals;
 mod special_files;
 mod status;

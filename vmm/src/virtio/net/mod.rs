@@ -1,12 +1,12 @@
 //! virtio-net on a tap, in a slot that may be empty.
 
 mod checksum;
+mod coalesce;
 mod receive;
 mod tap;
 #[cfg(test)]
 mod tests;
-
-use std::fs::File;
+mod transmit;
 
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
@@ -14,7 +14,7 @@ use virtio_bindings::virtio_net::*;
 use vmm_sys_util::epoll::EventSet;
 
 use self::receive::Receiver;
-use super::buffers::Buffers;
+use self::transmit::Transmitter;
 use super::{Device, Fault, Model, QUEUE_SIZE, Queues, Watcher};
 use crate::config::Nic;
 use crate::error::{During, Error};
@@ -39,13 +39,10 @@ const HEADER_LEN: usize = size_of::<virtio_net_hdr_v1>();
 const BUFFER_COUNT: std::ops::Range<usize> = 10..12;
 /// The header, Ethernet with a VLAN tag, and the largest IPv6 packet.
 const MAX_PACKET: usize = HEADER_LEN + 18 + 40 + 0xffff;
-/// Up to this length, a copy costs less than a list of the guest's buffers.
-const SMALL_PACKET: usize = 512;
 
 pub struct Net {
     watcher: Watcher,
     link: Option<Link>,
-    outgoing: [u8; SMALL_PACKET],
 }
 
 struct Link {
@@ -53,6 +50,7 @@ struct Link {
     /// The features for which the tap is set up.
     offloads: Option<u64>,
     receiver: Receiver,
+    transmitter: Transmitter,
 }
 
 /// A packet that waited is lost, as on any network. The tap and its address are the new host's.
@@ -69,7 +67,6 @@ impl Net {
         Self {
             watcher,
             link: None,
-            outgoing: [0; SMALL_PACKET],
         }
     }
 
@@ -89,6 +86,7 @@ impl Net {
             nic,
             offloads: None,
             receiver: Receiver::new(),
+            transmitter: Transmitter::default(),
         });
         Ok(())
     }
@@ -102,27 +100,6 @@ impl Net {
 
     fn mac(&self) -> Option<[u8; 6]> {
         self.link.as_ref().map(|link| link.nic.mac)
-    }
-}
-
-/// The headers go from a copy, so that the guest cannot change them once they are checked.
-fn transmit(tap: &File, packet: &mut Buffers, copy: &mut [u8; SMALL_PACKET]) {
-    if packet.len() > MAX_PACKET {
-        return;
-    }
-    let len = packet.read(copy);
-    let front = &mut copy[..len];
-    if !checksum::spares_the_sender(front) {
-        return;
-    }
-    // The tap refuses a malformed packet, or any while it is down.
-    if packet.len() == 0 {
-        let _ = rustix::io::write(tap, front);
-    } else {
-        let mut whole = Buffers::default();
-        whole.append(front.into());
-        packet.slices().for_each(|slice| whole.append(*slice));
-        let _ = whole.write_to(tap, MAX_PACKET);
     }
 }
 
@@ -159,15 +136,13 @@ impl Device for Net {
     }
 
     fn process(&mut self, queues: &mut Queues) -> Result<(), Fault> {
-        while let Some(chain) = &mut queues.pop_output(TX)? {
-            if let Some(link) = &self.link {
-                transmit(&link.nic.tap, &mut chain.readable, &mut self.outgoing);
-            }
-            queues.push(TX, chain.head, 0)?;
-        }
         let Some(link) = &mut self.link else {
+            while let Some(chain) = queues.pop_output(TX)? {
+                queues.push(TX, chain.head, 0)?;
+            }
             return Ok(());
         };
+        link.transmitter.transmit(&link.nic.tap, queues)?;
         if link.offloads.replace(queues.features()) != Some(queues.features()) {
             // Without offloads the host finishes each frame itself, which is only slower.
             let _ = tap::set_offloads(&link.nic.tap, queues.features());

@@ -1,5 +1,7 @@
 //! A datagram socket stands in for the tap.
 
+mod coalesce;
+
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
 
