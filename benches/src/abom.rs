@@ -52,7 +52,11 @@ fn serve(service: &'static Service) -> (Stats, Stats) {
 }
 
 fn build(shares: &mut Table, costs: &mut Table) {
-    for (column, mode) in [("ABOM on", Mode::Ring0), ("ABOM off", Mode::NoAbom)] {
+    for (column, mode, row) in [
+        ("ABOM on", Mode::Ring0, Some("gcc build (glibc)")),
+        ("ABOM off", Mode::NoAbom, None),
+        ("ABOM eager", Mode::Eager, Some("The same, patched eagerly")),
+    ] {
         let build = GccBuild::new(Container::system().mode(mode).args(&["sh"]));
         let mut shell = Connection::through(&mut build.0.command(&["run"])).unwrap();
         // This reads the compiler from the host.
@@ -64,8 +68,8 @@ fn build(shares: &mut Table, costs: &mut Table) {
         }
         let after = read_stats(&mut shell, SHOW_STATS);
         build.check();
-        if mode == Mode::Ring0 {
-            add_share(shares, "gcc build (glibc)", (after - before, after));
+        if let Some(row) = row {
+            add_share(shares, row, (after - before, after));
         }
     }
     let ratio = costs.median(0, 0).unwrap() / costs.median(0, 1).unwrap();
