@@ -69,18 +69,19 @@ fn those_that_wait_together_are_one_frame_that_a_card_can_split_again() {
 }
 
 #[test]
-fn a_lone_request_is_one_interrupt() {
+fn only_a_frame_that_arrives_is_an_interrupt() {
     let network = Network::create();
     let (container, _running) = serve(&network);
-    let interrupts = || {
-        number(
-            &container,
-            "awk '$1 == \"5:\" { print $2 }' /proc/interrupts",
-        )
+    let counts = || {
+        let interrupts = "awk '$1 == \"5:\" { print $2 }' /proc/interrupts";
+        let frames = "cat /sys/class/net/eth0/statistics/rx_packets";
+        [interrupts, frames].map(|script| number(&container, script))
     };
     let mut server = Connection::tcp(&network, 7000).unwrap();
-    let before = interrupts();
+    let before = counts();
     (0..200).for_each(|_| fetch(&mut server, 1));
-    let count = interrupts() - before;
-    assert!((1..250).contains(&count), "{count}");
+    let after = counts();
+    let [interrupts, frames] = [0, 1].map(|index| after[index] - before[index]);
+    let expected = 1..frames + 50;
+    assert!(expected.contains(&interrupts), "{interrupts} for {frames}");
 }
