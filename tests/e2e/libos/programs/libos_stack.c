@@ -62,8 +62,11 @@ static void stack_survives_interrupts(void)
 {
 	spawn(send_interrupts, NULL);
 	pin_to(0);
-	while (signals < 300)
+	/* The other thread may have sent many before this one runs again. */
+	signals = 0;
+	do
 		CHECK(canaries_survive(256, HOT));
+	while (signals < 300);
 	CHECK(is_patched(canaries_site) == patching());
 }
 
