@@ -75,8 +75,10 @@ impl Requests {
     /// The same for a name that is no mount point, and that the guest only keeps for later. It
     /// will hear by then if the name has changed, so the host need not walk a path.
     pub fn find_ahead(&self, parent: u64, name: &CStr) -> io::Result<Entry> {
-        match (self.known(parent, name)).filter(|_| self.session.knows_names_in(parent)) {
-            Some(file) if !file.is_mount_root => self.hand_out(&file, file.attr()?),
+        match self.known(parent, name) {
+            Some(file) if self.session.keeps_name(parent, &file) => {
+                self.hand_out(&file, file.attr()?)
+            }
             _ => self.find(parent, name),
         }
     }

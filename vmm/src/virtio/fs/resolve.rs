@@ -63,15 +63,16 @@ impl Session {
         })
     }
 
-    /// Whether the directory's names are still what the table of nodes says, as far as has been heard.
-    pub fn knows_names_in(&self, directory: u64) -> bool {
-        (self.watches.status(directory)).is_some_and(|status| status.is_untouched)
+    /// Whether the file still has its name in that directory, as far as has been heard.
+    pub fn keeps_name(&self, directory: u64, file: &Inode) -> bool {
+        !file.is_mount_root
+            && (self.watches.status(directory)).is_some_and(|status| status.is_untouched)
     }
 
     /// A node's attributes, or `None` if its name on the host has just been found to lead elsewhere.
     pub fn verify(&self, node: &Pinned) -> io::Result<Option<Attr>> {
         let place = self.tables().nodes.place_of(node.id);
-        let place = place.filter(|(parent, _)| node.is_mount_root || !self.knows_names_in(*parent));
+        let place = place.filter(|(parent, _)| !self.keeps_name(*parent, node));
         let Some((Ok(directory), name)) = place.map(|(parent, name)| (self.resolve(parent), name))
         else {
             return node.attr().map(Some);

@@ -84,9 +84,9 @@ impl Call<'_, '_> {
 
     pub(super) fn list(&mut self) -> io::Result<()> {
         let (Request { node, other, .. }, session) = (self.request, self.session);
-        let (inode, offset) = (session.resolve(node)?, self.request.offset);
+        let offset = self.request.offset;
         let dir = match other {
-            0 => Arc::new(session.host.open(&inode, OFlags::DIRECTORY)?),
+            0 => Arc::new((session.host).open(&*session.resolve(node)?, OFlags::DIRECTORY)?),
             handle => session.handle(handle)?.file,
         };
         if other != 0 || offset != 0 {
