@@ -6,7 +6,7 @@ use runxc_tests::*;
 
 use super::{both_cpus, with_tmpfs};
 
-const PROGRAMS: [&str; 9] = [
+const PROGRAMS: [&str; 10] = [
     "libos_stack",
     "libos_faults",
     "libos_signals",
@@ -16,6 +16,7 @@ const PROGRAMS: [&str; 9] = [
     "libos_observers",
     "libos_fallback",
     "libos_patching",
+    "libos_mappings",
 ];
 
 /// The case that has a test of its own.

@@ -12,12 +12,13 @@ const SCHEDULER: &str = "affinity futex mutex nanosleep nice schedpolicy sem swi
 const PROCESSES: &str = "clone daemon exit-group fork pidfd pthread ptrace session vfork wait";
 const MEMORY: &str = "brk fault madvise malloc mincore mmap mmapfixed mprotect mremap \
     munmap stack vm vm-rw";
+const SOME: &str = "sigsegv signest sigq futex switch fork pthread vfork mmap mprotect";
 
 /// What the kernel prints when it has met a fault of its own.
 const KERNEL_TROUBLE: [&str; 5] = ["WARNING", "BUG", "Oops", "Call Trace", "rcu:"];
 
 /// Runs one group after another, and each group's stressors at once.
-fn stress(mode: Mode, groups: &[&str], seconds_each: usize) {
+fn stress(mode: Mode, cpus: u32, groups: &[&str], seconds_each: usize) {
     let _turn = both_cpus();
     let mut script = String::from("cd /tmp\n");
     for group in groups {
@@ -32,24 +33,38 @@ fn stress(mode: Mode, groups: &[&str], seconds_each: usize) {
     script += "dmesg --level=emerg,alert,crit,err,warn; cat /proc/xlibos/stats";
     // Without CAP_SYS_NICE, no stressor can starve the others.
     let container = with_tmpfs(Container::system()).capability("CAP_SYSLOG");
-    let container = container.mode(mode).cpus(2).memory_mib(1024).sh(&script);
+    let container = container.mode(mode).cpus(cpus).memory_mib(1024).sh(&script);
     let limit = Duration::from_secs((groups.len() * seconds_each + 900) as u64);
     let output = container.spawn().wait_within(limit).ok();
     println!("{output}");
     assert_eq!(output.matches("] successful run").count(), groups.len());
     assert!(!output.contains("stress-ng: fail"));
     assert!(!KERNEL_TROUBLE.iter().any(|word| output.contains(word)));
-    assert!(Stats::parse(&output).calls_direct > 0);
+    let has_direct_calls = Stats::parse(&output).calls_direct > 0;
+    assert_eq!(has_direct_calls, !matches!(mode, Mode::NoAbom));
 }
 
 #[test]
 fn briefly() {
-    let some = "sigsegv signest sigq futex switch fork pthread vfork mmap mprotect";
-    stress(Mode::Eager, &[some], 10);
+    stress(Mode::Eager, 2, &[SOME], 10);
+}
+
+/// The kernel then leaves out its work for other CPUs.
+#[test]
+#[ignore = "long"]
+fn on_one_vcpu() {
+    stress(Mode::Ring0, 1, &[SCHEDULER, PROCESSES, MEMORY], 30);
+}
+
+#[test]
+#[ignore = "long"]
+fn without_patching() {
+    stress(Mode::NoAbom, 2, &[SOME], 30);
 }
 
 #[test]
 #[ignore = "long"]
 fn for_ten_minutes() {
-    stress(Mode::Ring0, &[SIGNALS, SCHEDULER, PROCESSES, MEMORY], 150);
+    let all = [SIGNALS, SCHEDULER, PROCESSES, MEMORY];
+    stress(Mode::Ring0, 2, &all, 150);
 }
