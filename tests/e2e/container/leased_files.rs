@@ -16,6 +16,7 @@ on_both!(
     a_leased_file_shows_each_change_at_once_and_can_be_locked,
     a_write_through_a_name_that_has_gone_shows_at_once,
     a_sticky_directory_goes_by_the_latest_owner,
+    only_the_latest_owner_sets_an_acl,
 );
 
 fn a_leased_file_shows_each_change_at_once_and_can_be_locked(runtime: Runtime) {
@@ -132,5 +133,20 @@ fn a_sticky_directory_goes_by_the_latest_owner(runtime: Runtime) {
         // Unlike rm, it does not look at the file first.
         let unlink = "unlink /data/file 2>/dev/null; echo $?\n";
         shell.ask(unlink, &[status]).unwrap();
+    }
+}
+
+fn only_the_latest_owner_sets_an_acl(runtime: Runtime) {
+    let volume = scratch();
+    let file = volume.path().join("file");
+    fs::write(&file, "").unwrap();
+    fs::set_permissions(&volume, fs::Permissions::from_mode(0o755)).unwrap();
+    let container = busybox(runtime).bind(&volume, "/data", "rw");
+    let container = container.install("set_acl").set("/process/user/uid", 1000);
+    let container = container.args(&["/programs/set_acl", "/data/file"]);
+    let mut program = Connection::through(&mut container.command(&["run"])).unwrap();
+    for (owner, answer) in [(1000, "set"), (1001, "EPERM"), (1000, "set")] {
+        chown(&file, Some(owner), None).unwrap();
+        program.ask("\n", &[answer]).unwrap();
     }
 }
