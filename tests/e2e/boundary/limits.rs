@@ -52,6 +52,15 @@ fn memory_is_taken_when_touched_and_given_back_when_freed() {
 }
 
 #[test]
+fn a_guest_with_free_memory_evicts_nothing_as_its_cache_grows() {
+    let volume = scratch();
+    fs::write(volume.path().join("file"), vec![1; 200 << 20]).unwrap();
+    let container = Container::busybox().bind(volume.path(), "/volume", "ro");
+    let container = container.sh("cat /volume/file >/dev/null; grep pgsteal_file /proc/vmstat");
+    assert_eq!(container.run().ok(), "pgsteal_file 0\n");
+}
+
+#[test]
 #[ignore = "long"]
 fn an_idle_guest_gives_its_page_cache_back() {
     let volume = scratch();
