@@ -57,7 +57,7 @@ fn a_guest_with_free_memory_evicts_nothing_as_its_cache_grows() {
     fs::write(volume.path().join("file"), vec![1; 200 << 20]).unwrap();
     let container = Container::busybox().bind(volume.path(), "/volume", "ro");
     let container = container.sh("cat /volume/file >/dev/null; grep pgsteal_file /proc/vmstat");
-    assert_eq!(container.run().ok(), "pgsteal_file 0\n");
+    assert_eq!(container.run().ok(), "pgsteal_file 0");
 }
 
 #[test]
