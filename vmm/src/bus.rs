@@ -9,8 +9,9 @@ use vm_memory::{Bytes, GuestAddress};
 use crate::console::Console;
 use crate::dax::DaxWindow;
 use crate::exit::ExitReason;
-use crate::layout::{REBOOT_FLAG, VIRTIO, VIRTIO_STRIDE};
+use crate::layout::{QUEUE_PAIR_STRIDE, REBOOT_FLAG, VIRTIO, VIRTIO_STRIDE};
 use crate::memory::{self, Memory, PAGE};
+use crate::queue_pairs::QueuePair;
 use crate::sync::lock;
 use crate::virtio::{LockPort, Transport};
 
@@ -28,9 +29,15 @@ pub struct Bus {
     pub console: Mutex<Console>,
     pub locks: Option<LockPort>,
     pub virtio: Vec<Arc<Transport>>,
+    pub queue_pairs: Vec<QueuePair>,
 }
 
 impl Bus {
+    pub fn transports(&self) -> impl Iterator<Item = &Arc<Transport>> {
+        let pairs = self.queue_pairs.iter().map(|pair| &pair.transport);
+        self.virtio.iter().chain(pairs)
+    }
+
     pub fn port_in(&self, port: u16, data: &mut [u8]) {
         data.fill(match port {
             _ if SERIAL.contains(&port) => lock(&self.console).read((port - SERIAL.start) as u8),
@@ -83,6 +90,11 @@ impl Bus {
     }
 
     fn device_at(&self, address: u64) -> Option<(&Transport, u64)> {
+        let within = address % QUEUE_PAIR_STRIDE;
+        let mut pairs = self.queue_pairs.iter();
+        if let Some(pair) = pairs.find(|pair| pair.address() == address - within) {
+            return Some((&pair.transport, within));
+        }
         let offset = address.checked_sub(VIRTIO)?;
         let device = self.virtio.get((offset / VIRTIO_STRIDE) as usize)?;
         Some((device, offset % VIRTIO_STRIDE))
@@ -105,6 +117,7 @@ mod tests {
             console: Mutex::new(Console::new(event().unwrap(), copy)),
             locks: None,
             virtio: Vec::new(),
+            queue_pairs: Vec::new(),
         }
     }
 

@@ -17,6 +17,9 @@ pub const MIN_MEMORY: u64 = 32 << 20;
 /// the platform device `virtio-mmio.N`.
 pub const NIC_SLOTS: u8 = 8;
 
+/// How many queue pairs a network interface can have. Each takes the interrupt of one slot.
+pub const MAX_QUEUE_PAIRS: u8 = NIC_SLOTS;
+
 /// How many disks a VM with a share can have at once. In the guest, slot N is the platform device
 /// `virtio-mmio.M`, where M is 12 + N.
 pub const DISK_SLOTS: u8 = 7;

@@ -3,12 +3,11 @@
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 
 use crate::error::{During, Error};
-use crate::layout::virtio_address;
 use crate::virtio::{QUEUE_NOTIFY, Transport};
 
 /// Repeatable. It waits for a grace period of the host's kernel.
-pub fn wire(vm: &VmFd, index: usize, device: &Transport) -> Result<(), Error> {
-    let address = IoEventAddress::Mmio(virtio_address(index) + QUEUE_NOTIFY);
+pub fn wire(vm: &VmFd, registers: u64, device: &Transport) -> Result<(), Error> {
+    let address = IoEventAddress::Mmio(registers + QUEUE_NOTIFY);
     match vm.register_ioevent(device.kick_event(), &address, NoDatamatch) {
         Err(error) if error.errno() == libc::EEXIST => Ok(()),
         wired => wired.during("wire a device"),

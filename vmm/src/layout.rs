@@ -17,6 +17,8 @@ pub const HIGH_RAM: u64 = 0x10_0000;
 pub const DEVICE_HOLE: u64 = 0xc000_0000;
 pub const VIRTIO: u64 = 0xd000_0000;
 pub const VIRTIO_STRIDE: u64 = 0x1000;
+/// Within a network slot's page. X-LibOS's `virtio_pairs.h` has the same.
+pub const QUEUE_PAIR_STRIDE: u64 = 0x200;
 /// X-LibOS's `fs/sharefs/protocol.h` has the same two.
 pub const DAX_WINDOW: u64 = 0xd200_0000;
 pub const DAX_WINDOW_SIZE: u64 = 704 << 20;

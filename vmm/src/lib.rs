@@ -21,9 +21,11 @@ mod host;
 mod layout;
 mod machine;
 mod memory;
+mod nics;
 mod pages;
 mod pause_gate;
 mod processor;
+mod queue_pairs;
 pub mod seccomp;
 mod snapshot;
 mod state;
@@ -33,8 +35,8 @@ mod virtio;
 mod vm;
 
 pub use config::{
-    Boot, Config, DISK_SLOTS, Disk, InitramfsPart, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Nic, Share,
-    Vsock,
+    Boot, Config, DISK_SLOTS, Disk, InitramfsPart, MAX_QUEUE_PAIRS, MAX_VCPUS, MIN_MEMORY,
+    NIC_SLOTS, Nic, Share, Vsock,
 };
 pub use cpu_model::{CpuGeneration, CpuModel};
 pub use dax::Dax;

@@ -8,7 +8,9 @@ use kvm_bindings::kvm_cpuid_entry2;
 use kvm_ioctls::VmFd;
 
 use crate::bus::Bus;
-use crate::config::{Config, DISK_SLOTS, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Share, Vsock};
+use crate::config::{
+    Config, DISK_SLOTS, MAX_QUEUE_PAIRS, MAX_VCPUS, MIN_MEMORY, NIC_SLOTS, Share, Vsock,
+};
 use crate::console::Console;
 use crate::cpu::{Vcpu, features, policy};
 use crate::cpu_model::CpuGeneration;
@@ -16,6 +18,7 @@ use crate::dax::{Dax, DaxWindow};
 use crate::error::{During, Error};
 use crate::exit::{Ending, ExitReason};
 use crate::memory::{self, Memory, Paging};
+use crate::queue_pairs::QueuePair;
 use crate::seccomp::Kind;
 use crate::snapshot::image;
 use crate::state::Saved;
@@ -45,6 +48,7 @@ pub struct Machine {
     vsock: Vsock,
     takes_disks: bool,
     file_threads: usize,
+    queue_pairs: u8,
 }
 
 impl Machine {
@@ -136,6 +140,7 @@ impl Machine {
             vsock: config.vsock,
             takes_disks: false,
             file_threads: virtio::FILE_THREADS,
+            queue_pairs: 1,
         })
     }
 
@@ -169,6 +174,15 @@ impl Machine {
         }
     }
 
+    /// Lets each network interface have this many, up to [`MAX_QUEUE_PAIRS`]. Each after the first
+    /// takes a thread. A saved guest needs as many as it has used.
+    pub fn with_queue_pairs(self, count: u8) -> Self {
+        Self {
+            queue_pairs: count.clamp(1, MAX_QUEUE_PAIRS),
+            ..self
+        }
+    }
+
     /// Boots the guest.
     pub fn start(self) -> Result<Vm, Error> {
         self.start_paused().inspect(Vm::resume)
@@ -197,6 +211,14 @@ impl Machine {
         })?);
         transports.push(devices.add(line(&transports), |_| Ok(virtio::Rng))?);
         transports.push(devices.add(line(&transports), |_| Ok(virtio::Balloon))?);
+        let (mut queue_pairs, mut pair_workers) = (Vec::new(), Vec::new());
+        for number in 1..self.queue_pairs {
+            let mut worker = new_worker()?.moderated();
+            let line = |irq| interrupt(&self.vm, irq);
+            queue_pairs.extend(QueuePair::for_each_slot(number, &mut worker, line)?);
+            pair_workers.push((format!("net-queue{number}"), worker));
+        }
+        let pairs = Vec::from_iter(queue_pairs.iter().map(|pair| pair.transport.clone()));
 
         let takes_disks = self.takes_disks && self.share.is_some();
         let mut locks = None;
@@ -210,9 +232,7 @@ impl Machine {
                 transport.with(|fs: &mut virtio::Fs| (fs.jobs.clone(), fs.coherence.clone()));
             locks = Some(transport.with(|fs: &mut virtio::Fs| fs.lock_port()));
             transports.push(transport);
-            transports
-                .iter()
-                .for_each(|device| device.follow(&coherence));
+            (transports.iter().chain(&pairs)).for_each(|device| device.follow(&coherence));
             let thread = |_| {
                 let (jobs, mut worker) = (jobs.clone(), files.spare());
                 ("files".into(), move || {
@@ -226,7 +246,7 @@ impl Machine {
         // A network slot waits for its tap, and rng and balloon are kicked too seldom to gain.
         for index in [NIC_SLOTS.into(), FIXED_DEVICES] {
             if let Some(transport) = transports.get(index) {
-                doorbells::wire(&self.vm, index, transport)?;
+                doorbells::wire(&self.vm, layout::virtio_address(index), transport)?;
             }
         }
         if takes_disks {
@@ -240,13 +260,24 @@ impl Machine {
                 [("disks".into(), move || disks.run(|| ()))],
             )?;
         }
-        let (completion, first) = (ending.clone(), transports[0].clone());
-        let serve = move || {
-            // The file threads apply the queued writes as they end, and the last output follows.
-            devices.run(|| _ = first.flush_writes());
+        // The file threads apply the queued writes as they end, and the last output follows.
+        let serve = |mut worker: Worker| {
+            let first = transports[0].clone();
+            move || worker.run(|| _ = first.flush_writes())
+        };
+        let (completion, mut serve_devices) = (ending.clone(), serve(devices));
+        let serve_and_complete = move || {
+            serve_devices();
+            // Their own threads may not have run since.
+            pairs.iter().for_each(|pair| _ = pair.process());
             completion.complete();
         };
-        spawn(Kind::Devices, ending, [("devices".into(), serve)])?;
+        let mut threads: Vec<(_, Box<dyn FnOnce() + Send>)> = Vec::new();
+        for (name, worker) in pair_workers {
+            threads.push((name, Box::new(serve(worker))));
+        }
+        threads.push(("devices".into(), Box::new(serve_and_complete)));
+        spawn(Kind::Devices, ending, threads)?;
 
         let identities = self.vcpus.iter().map(|vcpu| Saved::of(&vcpu.identity()));
         let vm = Vm::new(Parts {
@@ -257,6 +288,7 @@ impl Machine {
                 console: Mutex::new(self.console),
                 locks,
                 virtio: transports,
+                queue_pairs,
             },
             ending: ending.clone(),
             kvm: self.vm,

@@ -12,16 +12,16 @@ use kvm_bindings::kvm_cpuid_entry2;
 use kvm_ioctls::VmFd;
 
 use crate::bus::Bus;
-use crate::config::{Disk, NIC_SLOTS, Nic};
+use crate::config::{Disk, NIC_SLOTS};
 use crate::cpu::Vcpu;
 use crate::doorbells;
 use crate::error::Error;
 use crate::exit::{Ending, Exit, ExitReason};
-use crate::layout::VIRTIO_DEVICES;
+use crate::layout::{VIRTIO_DEVICES, virtio_address};
 use crate::memory::Paging;
 use crate::state::Saved;
 use crate::sync::lock;
-use crate::virtio::{Block, Fs, Net, Transport, Vsock};
+use crate::virtio::{Block, Fs, Transport, Vsock};
 
 /// The VM runs until it ends or the process does, whether or not a handle is left.
 #[derive(Clone)]
@@ -60,13 +60,13 @@ impl Vm {
     /// Returns once neither a vCPU nor a device touches the guest's memory. Its clock runs on.
     pub fn pause(&self) -> Result<(), Error> {
         self.0.ending.pause_gate.close();
-        let mut devices = self.0.bus.virtio.iter();
+        let mut devices = self.0.bus.transports();
         Ok(devices.try_for_each(|device| device.pause())?)
     }
 
     /// If a lock that was let go of cannot be taken again, the VM ends.
     pub fn resume(&self) {
-        self.0.bus.virtio.iter().for_each(|device| device.resume());
+        self.0.bus.transports().for_each(|device| device.resume());
         self.0.ending.pause_gate.open();
     }
 
@@ -146,18 +146,6 @@ impl Vm {
         Ok(theirs)
     }
 
-    /// Fills an empty slot. The guest then binds its virtio-mmio driver to it.
-    pub fn attach_nic(&self, slot: u8, nic: Nic) -> Result<(), Error> {
-        let device = self.slot(slot)?;
-        doorbells::wire(&self.0.kvm, slot.into(), device)?;
-        device.with(|net: &mut Net| net.attach(nic))
-    }
-
-    /// Closes the slot's tap. The guest should have unbound its driver.
-    pub fn detach_nic(&self, slot: u8) -> Result<(), Error> {
-        self.slot(slot)?.with(Net::detach)
-    }
-
     fn disk_slots(&self) -> &[Arc<Transport>] {
         self.0
             .bus
@@ -178,7 +166,8 @@ impl Vm {
                 most => format!("a VM has at most {most} block devices"),
             })
         })?;
-        doorbells::wire(&self.0.kvm, VIRTIO_DEVICES.len() + slot, &slots[slot])?;
+        let registers = virtio_address(VIRTIO_DEVICES.len() + slot);
+        doorbells::wire(&self.0.kvm, registers, &slots[slot])?;
         slots[slot].with(|block: &mut Block| block.0 = Some(disk));
         Ok(slot as u8)
     }
@@ -195,14 +184,5 @@ impl Vm {
         let is_used = |slot: &&Arc<Transport>| slot.with(|it: &mut Block| it.0.is_some());
         let mut used = self.disk_slots().iter().filter(is_used);
         Ok(used.try_for_each(|slot| slot.save().map(drop))?)
-    }
-
-    fn slot(&self, slot: u8) -> Result<&Transport, Error> {
-        if slot >= NIC_SLOTS {
-            return Err(Error::Config(format!(
-                "a VM has at most {NIC_SLOTS} network interfaces"
-            )));
-        }
-        Ok(&self.0.bus.virtio[usize::from(slot)])
     }
 }

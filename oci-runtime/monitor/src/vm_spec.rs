@@ -29,6 +29,8 @@ pub struct VmSpec {
     pub has_small_clones: bool,
     /// That costs a thread.
     pub takes_disks: bool,
+    /// A network interface has a queue pair for each vCPU, and each pair a thread.
+    pub is_multi_queue: bool,
     pub dax: Dax,
     /// If it is to have fewer than usual.
     pub file_threads: Option<usize>,
@@ -98,6 +100,7 @@ impl VmSpec {
             read_set: WorkingSet::default(),
             has_small_clones: true,
             takes_disks: false,
+            is_multi_queue: false,
             dax: Dax::Off,
             file_threads: None,
             kernel_log: None,
@@ -186,12 +189,15 @@ impl VmSpec {
             },
             debug_log: self.kernel_log,
         };
+        let queue_pairs = if self.is_multi_queue { config.vcpus } else { 1 };
         let generation = resources.boot.generation();
         let machine = Machine::create(config, image.as_ref(), generation, self.dax);
         let start = |machine: Machine| {
             let machine = inotify.into_iter().fold(machine, Machine::with_inotify);
             let machine = (self.file_threads.into_iter()).fold(machine, Machine::with_file_threads);
-            let machine = machine.with_disks(self.takes_disks);
+            let machine = machine
+                .with_disks(self.takes_disks)
+                .with_queue_pairs(queue_pairs);
             machine.with_mountinfo(own.mountinfo).start_paused()
         };
         match machine.and_then(start) {

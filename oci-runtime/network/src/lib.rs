@@ -47,6 +47,10 @@ pub struct Options {
 pub trait Vm: Send + Sync {
     /// Adds a network device, and returns its slot.
     fn plug(&self, tap: OwnedFd, mac: [u8; 6]) -> io::Result<u8>;
+    /// How many of a tap's queues a device takes.
+    fn queue_pairs(&self) -> io::Result<u8>;
+    /// Gives a device the next of those.
+    fn plug_queue(&self, slot: u8, queue: OwnedFd) -> io::Result<()>;
     fn unplug(&self, slot: u8) -> io::Result<()>;
     /// A new connection to guest-init, with timeouts.
     fn connect(&self) -> io::Result<UnixStream>;

@@ -1,6 +1,7 @@
 //! One interface of the namespace, joined to a device of the VM.
 
 use std::io;
+use std::os::fd::OwnedFd;
 
 use runxc_netlink::Socket;
 use runxc_netlink::link::{self, Link};
@@ -31,6 +32,13 @@ fn filter_failure(name: &str) -> String {
     )
 }
 
+/// Leaves the slot empty if it fails.
+fn plug(vm: &dyn Vm, tap: OwnedFd, queues: Vec<OwnedFd>, mac: [u8; 6]) -> io::Result<u8> {
+    let slot = vm.plug(tap, mac)?;
+    let plugged = (queues.into_iter()).try_for_each(|queue| vm.plug_queue(slot, queue));
+    plugged.map(|()| slot).inspect_err(|_| _ = vm.unplug(slot))
+}
+
 impl Port {
     /// No frame passes until [`update`](Self::update).
     pub fn open(
@@ -39,7 +47,9 @@ impl Port {
         vm: &dyn Vm,
         link: &Link,
     ) -> Result<Self, Error> {
-        let (fd, name) = taps.create().doing("make a tap with /dev/net/tun")?;
+        let pairs = vm.queue_pairs().doing("ask the VM for its queues")?;
+        let created = taps.create_with_queues(pairs);
+        let (fd, name, queues) = created.doing("make a tap with /dev/net/tun")?;
         let links = link::list(socket).doing("list interfaces")?;
         let tap = links.into_iter().find(|link| link.name == name);
         let tap = tap.ok_or(io::ErrorKind::NotFound).doing("find a new tap")?;
@@ -49,7 +59,7 @@ impl Port {
         let _ = socket.change(tc::no_queue(tap.index));
         let inbound = Filters::new(socket, link.index).doing(filter_failure(&link.name))?;
         let outbound = Filters::new(socket, tap.index).doing(filter_failure(&link.name))?;
-        let slot = vm.plug(fd, link.mac.unwrap_or_default());
+        let slot = plug(vm, fd, queues, link.mac.unwrap_or_default());
         Ok(Self {
             slot: slot.doing(format!("give {} to the VM", link.name))?,
             index: link.index,

@@ -29,14 +29,26 @@ impl Factory {
 
     /// Returns a tap in the calling thread's network namespace, and its name.
     pub fn create(&self) -> io::Result<(OwnedFd, String)> {
+        self.open_queue(&format!("{PREFIX}%d"), 0)
+    }
+
+    /// The same with at least one queue. Also returns the descriptors of those after the first.
+    pub fn create_with_queues(&self, count: u8) -> io::Result<(OwnedFd, String, Vec<OwnedFd>)> {
+        let flags = if count > 1 { libc::IFF_MULTI_QUEUE } else { 0 };
+        let (first, name) = self.open_queue(&format!("{PREFIX}%d"), flags)?;
+        let further = (1..count).map(|_| Ok(self.open_queue(&name, flags)?.0));
+        let further = further.collect::<io::Result<_>>()?;
+        Ok((first, name, further))
+    }
+
+    fn open_queue(&self, pattern: &str, kind: i32) -> io::Result<(OwnedFd, String)> {
         let dir = self.0.as_ref().map_err(|error| *error)?;
         let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let tap = rustix::fs::openat(dir, "tun", flags, Mode::empty())?;
 
         // A `struct ifreq`: the name, then the flags.
         let mut request = [0; size_of::<libc::ifreq>()];
-        let pattern = format!("{PREFIX}%d");
-        let kind = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as u16;
+        let kind = (kind | libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as u16;
         request[..pattern.len()].copy_from_slice(pattern.as_bytes());
         request[libc::IFNAMSIZ..][..2].copy_from_slice(&kind.to_ne_bytes());
         // SAFETY: TUNSETIFF reads and writes one ifreq, which is the size of `request`.

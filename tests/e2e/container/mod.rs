@@ -21,6 +21,7 @@ mod network;
 mod own_sockets;
 mod pods;
 mod private_root;
+mod queue_pairs;
 mod queued_writes;
 mod randomness;
 mod resolver;

@@ -1,6 +1,8 @@
 //! Containers that the release started, and that still run.
 
 use std::fs;
+use std::io::ErrorKind;
+use std::net::TcpStream;
 
 use runxc_tests::{Container, Counter, Hosts, Run, Runtime, json, wait_until};
 
@@ -119,6 +121,12 @@ fn migrations_go_both_ways() {
         ping.args(["ping", "-c1", "-W200", Hosts::CONTAINER])
             .run()
             .ok();
+        // The release's guest drives one queue pair, so no flow may be steered to another.
+        for port in 1..=16 {
+            let address = (Hosts::CONTAINER, port);
+            let refusal = hosts.client.within(|| TcpStream::connect(address));
+            assert_eq!(refusal.unwrap_err().kind(), ErrorKind::ConnectionRefused);
+        }
         assert_eq!(hosts.sides[side].exec("pidof witness").ok(), "1");
     };
     for side in [1, 0] {

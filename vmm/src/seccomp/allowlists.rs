@@ -72,6 +72,7 @@ pub const CONTROL: &[Rule] = &[
     allow_if(SYS_ioctl, 1, FIONBIO),
     allow_if(SYS_ioctl, 1, TUNSETVNETHDRSZ),
     allow_if(SYS_ioctl, 1, TUNSETOFFLOAD),
+    allow_if(SYS_ioctl, 1, TUNSETQUEUE),
     allow_if(SYS_ioctl, 1, KVM_IOEVENTFD),
     // Exports
     allow(SYS_pread64),
@@ -124,6 +125,7 @@ const DEVICES: &[Rule] = &[
     allow_if(SYS_sched_setscheduler, 1, SCHED_BATCH as u64),
     allow_if(SYS_ioctl, 1, FIONBIO),
     allow_if(SYS_ioctl, 1, TUNSETOFFLOAD),
+    allow_if(SYS_ioctl, 1, TUNSETQUEUE),
 ];
 
 const DISKS: &[Rule] = &[

@@ -82,7 +82,7 @@ impl Vm {
     }
 
     fn track_writes(&self, on: bool) -> Result<(), Error> {
-        self.0.bus.virtio.iter().for_each(|device| device.track(on));
+        self.0.bus.transports().for_each(|device| device.track(on));
         // SAFETY: each vCPU's thread holds the bus, and that holds the memory.
         unsafe { memory::register(&self.0.bus.memory, &self.0.kvm, on) }
     }
@@ -160,7 +160,7 @@ impl Export {
                 self.pending
                     .insert_bitmap(first, &log.during("read KVM's log of writes")?);
             }
-            for device in &self.vm.0.bus.virtio {
+            for device in self.vm.0.bus.transports() {
                 device.collect_writes(&mut self.pending);
             }
         }

@@ -88,6 +88,11 @@ pub fn save(vm: &Vm) -> Result<Sections, Error> {
         // A guest cannot miss a device that it has never driven.
         sections.add(name, device.save()?, device.has_driver());
     }
+    for pair in &vm.0.bus.queue_pairs {
+        if pair.transport.has_driver() {
+            sections.add(pair.name(), pair.transport.save()?, true);
+        }
+    }
     Ok(sections)
 }
 
@@ -102,7 +107,9 @@ pub fn restore(vm: &Vm, bytes: &[u8], format: Format) -> Result<(), Error> {
     let devices = vm
         .devices()
         .filter_map(|(name, device)| Some((device, sections.take(name)?)));
-    let devices: Vec<_> = devices.collect();
+    let mut devices: Vec<_> = devices.collect();
+    let pairs = vm.0.bus.queue_pairs.iter();
+    devices.extend(pairs.filter_map(|pair| Some((&pair.transport, sections.take(&pair.name())?))));
     let saved_at = sections.take(SavedAt::KIND);
     sections.skip_rest()?;
     for chip in &board.interrupt_controllers {

@@ -255,6 +255,13 @@ impl Transport {
         outcome.map_err(|fault| inner.blame(fault))
     }
 
+    /// Whether the device's thread has yet to take something from this queue.
+    pub fn has_work_in(&self, queue: usize) -> bool {
+        let inner = lock(&self.inner);
+        let ring = inner.rings.get(queue).and_then(Option::as_ref);
+        !inner.paused && ring.is_some_and(|ring| ring.has_chains(&self.memory))
+    }
+
     pub fn close(&self) {
         lock(&self.inner).device.close();
     }

@@ -26,7 +26,7 @@ pub use self::balloon::Balloon;
 pub use self::block::Block;
 pub use self::fs::{Coherence, FILE_THREADS, Fs, LockPort};
 pub use self::mmio::{QUEUE_NOTIFY, Transport};
-pub use self::net::Net;
+pub use self::net::{Net, TX as NET_TX};
 use self::queue::{INDIRECT_DESCRIPTORS, QUEUE_SIZE, Queues};
 pub use self::rng::Rng;
 pub use self::vsock::Vsock;

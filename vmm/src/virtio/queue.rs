@@ -80,6 +80,11 @@ impl Ring {
         Ok(count > 0)
     }
 
+    pub fn has_chains(&self, memory: &Memory) -> bool {
+        let index = self.available(memory).and_then(|ring| load(&ring, INDEX));
+        index.is_ok_and(|index| index != self.queue.next_avail())
+    }
+
     /// Whether the driver has said that it has seen every used buffer.
     pub fn has_no_news(&self, memory: &Memory) -> bool {
         let used_event = |available| load(&available, ENTRIES + 2 * self.size());

@@ -24,6 +24,8 @@ bitflags::bitflags! {
         const LAYERS = 1 << 5;
         /// [`Command::PlugDisk`]
         const DISKS = 1 << 6;
+        /// [`Command::QueuePairs`] and [`Command::PlugQueue`]
+        const QUEUE_PAIRS = 1 << 7;
     }
 }
 
@@ -67,6 +69,12 @@ pub enum Command {
         block_size: u32,
         is_read_only: bool,
     },
+    /// Asks how many of a tap's queues an interface takes.
+    QueuePairs,
+    /// Carries a further queue of this slot's tap.
+    PlugQueue {
+        slot: u8,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -99,6 +107,7 @@ pub enum Answer {
     /// Each run's first page and its length.
     WorkingSet(Vec<(u32, u16)>),
     Messages(Vec<String>),
+    Count(u8),
 }
 
 impl crate::caller::Answer for Answer {

@@ -2,6 +2,7 @@
 
 mod files;
 mod guest;
+mod network;
 mod renew;
 mod transfer;
 
@@ -210,13 +211,6 @@ impl Client {
             .map(|()| stream)
     }
 
-    pub fn plug(&self, tap: BorrowedFd, mac: [u8; 6]) -> Result<u8> {
-        match self.command(&Command::Plug { mac }, Some(tap))? {
-            (Answer::Slot(slot), _) => Ok(slot),
-            _ => Err(nonsense()),
-        }
-    }
-
     /// Returns its slot. The VM has it until this connection, and each copy of it, has closed.
     pub fn plug_disk(&self, disk: &runxc_vmm::Disk) -> Result<u8> {
         let command = Command::PlugDisk {
@@ -231,10 +225,6 @@ impl Client {
             (Answer::Slot(slot), _) => Ok(slot),
             _ => Err(nonsense()),
         }
-    }
-
-    pub fn unplug(&self, slot: u8) -> Result<()> {
-        self.command(&Command::Unplug { slot }, None).map(drop)
     }
 
     /// Says why a container could not be created or taken over.
@@ -305,20 +295,6 @@ fn too_old(peer: &str, request: &impl std::fmt::Debug) -> Error {
 
 fn nonsense() -> Error {
     Error::Failed("the VM's monitor gave an answer that does not fit".into())
-}
-
-impl runxc_network::Vm for Client {
-    fn plug(&self, tap: OwnedFd, mac: [u8; 6]) -> io::Result<u8> {
-        Client::plug(self, tap.as_fd(), mac).map_err(io::Error::other)
-    }
-
-    fn unplug(&self, slot: u8) -> io::Result<()> {
-        Client::unplug(self, slot).map_err(io::Error::other)
-    }
-
-    fn connect(&self) -> io::Result<UnixStream> {
-        self.guest(TIME_LIMIT).map_err(io::Error::other)
-    }
 }
 
 #[test]

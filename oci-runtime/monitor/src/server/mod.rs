@@ -2,6 +2,7 @@
 
 mod transfer;
 
+use std::fs::File;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -151,6 +152,8 @@ impl Server<'_> {
                 Ok(if self.is_held() {
                     Answer::Done
                 } else {
+                    // The engine takes the network away once it hears of this.
+                    self.vm.flush_frames();
                     Answer::Last
                 })
             }
@@ -163,6 +166,8 @@ impl Server<'_> {
                     Answer::Done
                 }),
             Command::Plug { mac } => self.plug(fd, mac),
+            Command::QueuePairs => Ok(Answer::Count(self.vm.queue_pairs())),
+            Command::PlugQueue { slot } => self.plug_queue(fd, slot),
             Command::Unplug { slot } => self.unplug(slot),
             Command::PlugDisk {
                 size,
@@ -197,9 +202,7 @@ impl Server<'_> {
     }
 
     fn plug(&mut self, tap: Option<OwnedFd>, mac: [u8; 6]) -> Result<Answer> {
-        let tap = tap
-            .ok_or_else(|| Error::Failed("the tap did not arrive".into()))?
-            .into();
+        let tap = arrived(tap)?;
         let slot = self.plugged.iter().position(|used| !used);
         let slot =
             slot.ok_or_else(|| Error::Failed(format!("a VM has at most {NIC_SLOTS} interfaces")))?;
@@ -209,6 +212,11 @@ impl Server<'_> {
             .map_err(Error::flatten)?;
         self.plugged[slot] = true;
         Ok(Answer::Slot(slot as u8))
+    }
+
+    fn plug_queue(&self, tap: Option<OwnedFd>, slot: u8) -> Result<Answer> {
+        let attached = self.vm.attach_tap_queue(slot, arrived(tap)?);
+        attached.map(|()| Answer::Done).map_err(Error::flatten)
     }
 
     fn plug_disk(&mut self, disk: Option<Disk>, peer: u64) -> Result<Answer> {
@@ -228,6 +236,11 @@ impl Server<'_> {
         }
         Ok(Answer::Done)
     }
+}
+
+fn arrived(tap: Option<OwnedFd>) -> Result<File> {
+    tap.map(File::from)
+        .ok_or_else(|| Error::Failed("the tap did not arrive".into()))
 }
 
 fn describe(exit: &Exit) -> String {

@@ -1,4 +1,4 @@
-//! virtio-net on a tap, in a slot that may be empty.
+//! One queue pair of virtio-net on a tap, in a slot that may be empty.
 
 mod checksum;
 mod coalesce;
@@ -21,7 +21,7 @@ use crate::error::{During, Error};
 use crate::state::{Saved, State, StateError};
 
 const RX: usize = 0;
-const TX: usize = 1;
+pub const TX: usize = 1;
 
 const CSUM: u64 = 1 << VIRTIO_NET_F_CSUM;
 const GUEST_CSUM: u64 = 1 << VIRTIO_NET_F_GUEST_CSUM;
@@ -33,6 +33,8 @@ const HOST_TSO4: u64 = 1 << VIRTIO_NET_F_HOST_TSO4;
 const HOST_TSO6: u64 = 1 << VIRTIO_NET_F_HOST_TSO6;
 const HOST_ECN: u64 = 1 << VIRTIO_NET_F_HOST_ECN;
 const MERGE_BUFFERS: u64 = 1 << VIRTIO_NET_F_MRG_RXBUF;
+/// X-LibOS's `VIRTIO_NET_F_PAIRS`.
+const QUEUE_PAIRS: u64 = 1 << 49;
 
 const HEADER_LEN: usize = size_of::<virtio_net_hdr_v1>();
 /// Where the header says how many buffers hold the frame.
@@ -42,13 +44,15 @@ const MAX_PACKET: usize = HEADER_LEN + 18 + 40 + 0xffff;
 
 pub struct Net {
     watcher: Watcher,
+    is_first_pair: bool,
     link: Option<Link>,
 }
 
 struct Link {
     nic: Nic,
-    /// The features for which the tap is set up.
-    offloads: Option<u64>,
+    queue_pairs: u16,
+    /// The driver's features, once the tap is set up for them.
+    features: Option<u64>,
     receiver: Receiver,
     transmitter: Transmitter,
 }
@@ -66,13 +70,31 @@ impl Net {
     pub fn new(watcher: Watcher) -> Self {
         Self {
             watcher,
+            is_first_pair: true,
             link: None,
+        }
+    }
+
+    pub fn further_pair(watcher: Watcher) -> Self {
+        Self {
+            is_first_pair: false,
+            ..Self::new(watcher)
         }
     }
 
     pub fn attach(&mut self, nic: Nic) -> Result<(), Error> {
         tap::prepare(&nic.tap).during("set up the tap")?;
+        if !self.is_first_pair {
+            // An older guest never drives this pair, and would miss the flows that came here.
+            tap::steer_flows(&nic.tap, false).during("detach a queue of the tap")?;
+        }
         self.link_to(nic)
+    }
+
+    /// The interface's address and how many pairs it has, unless the slot is empty.
+    pub fn interface(&mut self) -> Option<([u8; 6], &mut u16)> {
+        let link = self.link.as_mut()?;
+        Some((link.nic.mac, &mut link.queue_pairs))
     }
 
     fn link_to(&mut self, nic: Nic) -> Result<(), Error> {
@@ -84,7 +106,8 @@ impl Net {
             .during("watch the tap")?;
         self.link = Some(Link {
             nic,
-            offloads: None,
+            queue_pairs: 1,
+            features: None,
             receiver: Receiver::new(),
             transmitter: Transmitter::default(),
         });
@@ -97,24 +120,26 @@ impl Net {
             .map(drop)
             .ok_or_else(|| Error::Config("the network slot is empty".into()))
     }
-
-    fn mac(&self) -> Option<[u8; 6]> {
-        self.link.as_ref().map(|link| link.nic.mac)
-    }
 }
 
 impl Device for Net {
     fn model(&self) -> &'static Model {
         const TO_HOST: u64 = CSUM | HOST_TSO4 | HOST_TSO6 | HOST_ECN;
         const TO_GUEST: u64 = GUEST_CSUM | GUEST_TSO4 | GUEST_TSO6 | GUEST_ECN;
-        &Model {
+        const FIRST: Model = Model {
             name: NetState::KIND,
             id: VIRTIO_ID_NET,
             // Indirect descriptors would cost the guest an allocation for each frame.
-            features: MAC | MERGE_BUFFERS | TO_HOST | TO_GUEST,
+            features: MAC | MERGE_BUFFERS | QUEUE_PAIRS | TO_HOST | TO_GUEST,
             queues: 2,
             queue_size: QUEUE_SIZE,
-        }
+        };
+        // Its buffers then fit in the MiB that the guest gets for each vCPU.
+        const FURTHER: Model = Model {
+            queue_size: QUEUE_SIZE / 2,
+            ..FIRST
+        };
+        if self.is_first_pair { &FIRST } else { &FURTHER }
     }
 
     fn is_present(&self) -> bool {
@@ -122,7 +147,18 @@ impl Device for Net {
     }
 
     fn config(&self) -> Vec<u8> {
-        self.mac().unwrap_or_default().into()
+        let status = [0; 2];
+        let of =
+            |link: &Link| [&link.nic.mac[..], &status, &link.queue_pairs.to_le_bytes()].concat();
+        self.link.as_ref().map(of).unwrap_or_default()
+    }
+
+    fn reset(&mut self) {
+        if let Some(link) = self.link.as_mut().filter(|_| !self.is_first_pair) {
+            link.features = None;
+            // It fails for a tap that has gone.
+            let _ = tap::steer_flows(&link.nic.tap, false);
+        }
     }
 
     fn close(&mut self) {
@@ -143,9 +179,12 @@ impl Device for Net {
             return Ok(());
         };
         link.transmitter.transmit(&link.nic.tap, queues)?;
-        if link.offloads.replace(queues.features()) != Some(queues.features()) {
-            // Without offloads the host finishes each frame itself, which is only slower.
-            let _ = tap::set_offloads(&link.nic.tap, queues.features());
+        if link.features.replace(queues.features()) != Some(queues.features()) {
+            // A failure is only slower: the host finishes each frame itself, or uses other queues.
+            let _ = match self.is_first_pair {
+                true => tap::set_offloads(&link.nic.tap, queues.features()),
+                false => tap::steer_flows(&link.nic.tap, true),
+            };
         }
         link.receiver.receive(&link.nic.tap, queues)
     }

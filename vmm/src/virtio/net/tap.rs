@@ -25,3 +25,17 @@ pub fn set_offloads(tap: &File, features: u64) -> io::Result<()> {
     // SAFETY: this request takes its argument by value.
     os_result(unsafe { ioctl_with_val(tap, libc::TUNSETOFFLOAD, flags) }).map(drop)
 }
+
+/// Whether the host may choose this queue of a multi-queue tap for the frames that it sends.
+pub fn steer_flows(queue: &File, here: bool) -> io::Result<()> {
+    let flag = match here {
+        true => libc::IFF_ATTACH_QUEUE,
+        false => libc::IFF_DETACH_QUEUE,
+    };
+    // SAFETY: all zeros is an ifreq, and this request reads one.
+    unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        request.ifr_ifru.ifru_flags = flag as i16;
+        os_result(ioctl_with_ref(queue, libc::TUNSETQUEUE, &request)).map(drop)
+    }
+}

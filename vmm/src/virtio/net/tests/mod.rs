@@ -135,6 +135,21 @@ fn a_frame_that_can_never_fit_does_not_block_the_next() {
 }
 
 #[test]
+fn a_frame_is_work_until_the_tap_has_it_or_the_device_is_paused() {
+    let mut driver = slot();
+    let _wire = plug(&driver);
+    driver.start(0);
+    driver.settle().unwrap();
+    driver.offer(TX, &[&[0; 60]], &[]);
+    assert!(driver.transport.has_work_in(TX));
+    driver.transport.pause().unwrap();
+    assert!(!driver.transport.has_work_in(TX));
+    driver.transport.resume();
+    driver.settle().unwrap();
+    assert!(!driver.transport.has_work_in(TX));
+}
+
+#[test]
 fn a_slot_is_filled_emptied_and_filled_again() {
     let mut driver = slot();
     for _ in 0..2 {

@@ -1,0 +1,120 @@
+//! Each vCPU has a queue pair of its own in each interface.
+
+use std::fs;
+use std::net::UdpSocket;
+use std::thread::available_parallelism;
+
+use runxc_tests::{Container, Network, Run, Running, TIME_LIMIT, scratch, sh, skip, wait_until};
+use tempfile::TempDir;
+
+const ROUNDS: usize = 100;
+
+/// A container of two vCPUs with a volume, and a client that answers its datagrams.
+struct Scene {
+    running: Running,
+    container: Container,
+    client: UdpSocket,
+    volume: TempDir,
+    network: Network,
+}
+
+impl Scene {
+    fn new() -> Option<Self> {
+        available_parallelism().ok().filter(|it| it.get() > 1)?;
+        let (network, volume) = (Network::create(), scratch());
+        let client = network.as_client(|| UdpSocket::bind("0.0.0.0:7").unwrap());
+        client.set_read_timeout(Some(TIME_LIMIT)).unwrap();
+        let container = Container::system().cpus(2).bind(&volume, "/v", "rw");
+        let (container, running) =
+            super::idle(container.namespace("network", network.server_namespace()));
+        Some(Self {
+            running,
+            container,
+            client,
+            volume,
+            network,
+        })
+    }
+
+    /// Has one vCPU write to a file and tell the client of each byte, which must be there by then.
+    fn talk(&self, cpu: usize, address: &str) {
+        let script = format!(
+            "exec 3>/v/file 4<>/dev/udp/{address}/7
+            for _ in $(seq {ROUNDS}); do printf x >&3; echo >&4; read -r -n1 <&4; done"
+        );
+        let mut exec = self.container.command(&["exec"]);
+        exec.args(["taskset", "-c", &cpu.to_string(), "bash", "-ec", &script]);
+        let mut talker = exec.start();
+        for round in 1..=ROUNDS {
+            let (_, sender) = self.client.recv_from(&mut [0]).unwrap();
+            let written = fs::read(self.volume.path().join("file")).unwrap();
+            assert_eq!(written.len(), round);
+            self.client.send_to(b"x", sender).unwrap();
+        }
+        talker.wait().ok();
+    }
+
+    /// The second pair's: the bytes that its thread has read, and its interrupts of the second vCPU.
+    fn second_pair_s_work(&self) -> [usize; 2] {
+        let monitor = self.container.helper("runxc:monitor").unwrap();
+        let script = r#"cd "$(dirname "$(grep -lx net-queue1 /proc/"$1"/task/*/comm)")"
+            awk '/^rchar/ { print $2 }' io"#;
+        let read = sh(script).arg(monitor.to_string()).run();
+        let interrupts = "awk '$1 == \"6:\" { print $3 }' /proc/interrupts";
+        [read, self.container.exec(interrupts)].map(|output| output.ok().parse().unwrap())
+    }
+
+    fn assert_each_vcpu_keeps_to_its_pair(&self, address: &str) {
+        for cpu in [1, 0] {
+            let before = self.second_pair_s_work();
+            self.talk(cpu, address);
+            let after = self.second_pair_s_work();
+            // An answer is 55 bytes with its headers. Neighbours' messages may take either pair.
+            let [answers, interrupts] = [(after[0] - before[0]) / 55, after[1] - before[1]];
+            for count in [answers, interrupts] {
+                let is_busy = count > ROUNDS / 2;
+                assert_eq!(is_busy, cpu == 1, "vCPU {cpu}: {answers}, {interrupts}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_vcpu_sends_and_receives_by_its_own_pair_also_after_a_restore() {
+    let Some(mut scene) = Scene::new() else {
+        skip!("the host has one CPU");
+    };
+    scene.assert_each_vcpu_keeps_to_its_pair(Network::CLIENT);
+
+    scene.container.command(&["checkpoint"]).run().ok();
+    scene.running.wait().exits_with(137);
+    scene.running = scene.container.command(&["restore"]).start();
+    wait_until("the restore", || scene.container.status() == "running");
+    scene.assert_each_vcpu_keeps_to_its_pair(Network::CLIENT);
+}
+
+#[test]
+fn a_later_interface_has_its_pairs_each_time_that_it_comes() {
+    let Some(scene) = Scene::new() else {
+        skip!("the host has one CPU");
+    };
+    let has_it = || scene.container.exec("ip address").ok().contains("10.7.0.2");
+    for _ in 0..2 {
+        let mut add = scene.network.client("sh");
+        let script = r#"ip link add late type veth peer net1 netns "$0"
+            ip address add 10.7.0.1/24 dev late; ip link set late up
+            nsenter --net="$0" sh -ec 'ip address add 10.7.0.2/24 dev net1; ip link set net1 up'"#;
+        add.args(["-ec", script])
+            .arg(scene.network.server_namespace());
+        add.run().ok();
+        wait_until("net1", has_it);
+        // Its first pair shares an interrupt with the second, so the counts would not tell them apart.
+        for (cpu, address) in [(0, "10.7.0.1"), (1, "10.7.0.1"), (1, Network::CLIENT)] {
+            scene.talk(cpu, address);
+        }
+        let mut delete = scene.network.client("ip");
+        delete.args(["link", "delete", "late"]).run().ok();
+        wait_until("net1 to go", || !has_it());
+    }
+    scene.assert_each_vcpu_keeps_to_its_pair(Network::CLIENT);
+}
