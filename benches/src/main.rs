@@ -16,6 +16,7 @@ mod migration;
 mod operations;
 mod pod;
 mod sandboxes;
+mod scaling;
 mod selection;
 mod servers;
 mod start;
@@ -31,10 +32,11 @@ use table::Table;
 
 type Benchmark = fn(&Selection) -> Vec<Table>;
 
-const BENCHMARKS: [(&str, Benchmark); 14] = [
+const BENCHMARKS: [(&str, Benchmark); 15] = [
     ("syscalls", operations::system_calls),
     ("abom", abom::run),
     ("servers", servers::run),
+    ("scaling", scaling::run),
     ("files", operations::files),
     ("many-files", many_files::run),
     ("start", start::run),

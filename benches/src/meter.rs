@@ -39,7 +39,7 @@ fn clock() -> Option<String> {
     std::env::var("RUNXC_CLOCK").ok()
 }
 
-fn counts_instructions() -> bool {
+pub fn counts_instructions() -> bool {
     clock().is_some_and(|clock| clock == "instructions")
 }
 

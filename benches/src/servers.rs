@@ -1,7 +1,5 @@
 //! Servers under their usual load generators, and bulk TCP. The client's cost is included.
 
-use std::thread::available_parallelism;
-
 use runxc_tests::workloads::{MEMCACHED, NGINX, NODE, POSTGRESQL, REDIS, Server, Service};
 use runxc_tests::{Container, Network};
 
@@ -123,26 +121,14 @@ fn transfer(column: &Column, options: &[&str]) -> Vec<Cost> {
 struct Column {
     name: &'static str,
     contender: Contender,
-    cpus: u32,
 }
 
 impl Column {
-    /// runsc is measured on its own network stack, which is its default, and on the host's. A VM
-    /// gets no more vCPUs than the host has, which is one where instructions are counted.
+    /// runsc is measured on its own network stack, which is its default, and on the host's.
     fn all_of(&contender: &Contender) -> impl Iterator<Item = Self> {
-        let can_scale = available_parallelism().is_ok_and(|cpus| cpus.get() > 1);
-        let second = match contender {
-            Contender::Runsc => Some((RUNSC_HOST, 1)),
-            Contender::Ring0 if can_scale => Some(("ring0, 2 CPUs", 2)),
-            Contender::Runc if can_scale => Some(("runc, 2 CPUs", 2)),
-            _ => None,
-        };
-        let all = [(contender.name(), 1)].into_iter().chain(second);
-        all.map(move |(name, cpus)| Self {
-            name,
-            contender,
-            cpus,
-        })
+        let second = (contender == Contender::Runsc).then_some(RUNSC_HOST);
+        let names = [contender.name()].into_iter().chain(second);
+        names.map(move |name| Self { name, contender })
     }
 
     fn rounds(&self) -> usize {
@@ -153,7 +139,7 @@ impl Column {
     }
 
     fn container(&self) -> Container {
-        let container = self.contender.runs(Container::system().cpus(self.cpus));
+        let container = self.contender.runs(Container::system().cpus(1));
         match self.name == Contender::Runsc.name() {
             true => with_netstack(container),
             false => container,

@@ -19,7 +19,7 @@ pub struct Options {
     /// Measure only these, such as `ring0,ring3,runc`
     #[arg(long, value_name = "LIST")]
     contenders: Option<String>,
-    /// syscalls, abom, servers, files, many-files, start, memory, density, huge-pages, kernels,
+    /// syscalls, abom, servers, scaling, files, many-files, start, memory, density, huge-pages, kernels,
     /// functions, sandboxes, migration or pod; all if there is none
     name: Option<String>,
 }
@@ -32,7 +32,10 @@ pub fn run(options: &Options) -> Result<u8> {
     Command::new(&program).arg("check").args(selection).run()?;
 
     build::release(&paths::stage())?;
-    let needs_workloads = matches!(selection[0], "" | "abom" | "servers" | "kernels");
+    let needs_workloads = matches!(
+        selection[0],
+        "" | "abom" | "servers" | "scaling" | "kernels"
+    );
     let mut suites = vec![Suite::at("benches"), Suite::at("tests")];
     suites.extend(needs_workloads.then(|| Suite::at("tests/e2e/workloads")));
     suite::prepare(&suites, matches!(selection[0], "" | "abom"))?;
@@ -42,12 +45,21 @@ pub fn run(options: &Options) -> Result<u8> {
     // Made by root, it could not be removed by the user.
     files::create_dir(&paths::target("bench"))?;
 
-    let mut command = vec![program.into(), "run".into()];
-    command.extend(selection.map(Into::into));
-    host::run(&host::Job {
-        // Time under emulation means nothing.
-        count_instructions: options.count_instructions || host::is_emulated()?,
-        command,
-        ..Default::default()
-    })
+    // Time under emulation means nothing.
+    let count_instructions = options.count_instructions || host::is_emulated()?;
+    let run = |name: &str| {
+        let words = ["run", name, selection[1], selection[2]].map(Into::into);
+        let second_cpu = (name == "scaling").then(|| "RUNXC_TESTBED_COUNTED_CPUS=2".into());
+        host::run(&host::Job {
+            count_instructions,
+            command: [&[program.clone().into()][..], &words].concat(),
+            variables: Vec::from_iter(second_cpu),
+        })
+    };
+    let status = run(selection[0])?;
+    // A second CPU would change what the others count, so this one has a testbed of its own.
+    match count_instructions && selection == ["", "", ""] {
+        true => Ok(status.max(run("scaling")?)),
+        false => Ok(status),
+    }
 }

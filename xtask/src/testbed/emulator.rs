@@ -8,6 +8,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use super::Machine;
 use crate::command::{Run, script_with_debian};
 use crate::{files, paths};
 
@@ -46,10 +47,15 @@ pub fn program(cache: &Path) -> Command {
 }
 
 /// The start of a QEMU command line, with its CPUs and their clock.
-pub fn command(cache: &Path, count_instructions: bool) -> Command {
-    let mut qemu = program(cache);
-    if count_instructions {
-        qemu.args(["-accel", "tcg", "-icount", "shift=0", "-smp", "1"]);
+pub fn command(machine: &Machine) -> Command {
+    let mut qemu = program(&machine.cache);
+    if machine.count_instructions {
+        let cpus = if machine.kind.counts_on_two_cpus {
+            "2"
+        } else {
+            "1"
+        };
+        qemu.args(["-accel", "tcg", "-icount", "shift=0", "-smp", cpus]);
     } else {
         qemu.args(["-accel", "tcg,thread=multi", "-smp", "2"]);
     }

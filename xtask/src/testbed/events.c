@@ -36,7 +36,7 @@ static struct {
 	uint64_t count;
 } *table;
 
-/* The machine has one CPU. */
+/* A machine that counts runs its CPUs in turn. */
 static void on_execution(unsigned int cpu, void *count)
 {
 	(void)cpu;

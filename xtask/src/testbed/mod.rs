@@ -32,6 +32,8 @@ pub struct Kind {
     /// On Bochs. Otherwise it is an AMD machine on QEMU.
     pub is_intel: bool,
     pub has_cgroup_v1: bool,
+    /// It has a second CPU even while it counts instructions.
+    pub counts_on_two_cpus: bool,
     pub kernel_package: Option<PathBuf>,
     /// A size as QEMU writes it, such as `4G`.
     pub memory: Option<String>,
@@ -65,6 +67,7 @@ impl Kind {
         Ok(Self {
             is_intel: is_second("CPU", ["amd", "intel"])?,
             has_cgroup_v1: is_second("CGROUP", ["v2", "v1"])?,
+            counts_on_two_cpus: is_second("COUNTED_CPUS", ["1", "2"])?,
             kernel_package: value("KERNEL_DEB").map(Into::into),
             memory: value("MEMORY").map(Into::into),
         })

@@ -39,7 +39,7 @@ pub fn start(machine: &Machine, running: &mut Running) -> Result<UnixStream> {
     let checkout = serve(running, paths::checkout(), "auto")?;
     let (port, agent_end) = UnixStream::pair()?;
 
-    let mut qemu = emulator::command(&machine.cache, machine.count_instructions);
+    let mut qemu = emulator::command(machine);
     qemu.args(machine.events.iter().flat_map(Events::qemu_options));
     qemu.args([
         "-nodefaults",
