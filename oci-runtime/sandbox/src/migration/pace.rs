@@ -39,7 +39,10 @@ impl Pace {
     pub fn goes_on(&mut self, sent: u64, time: Duration, changed: u64) -> bool {
         self.passes += 1;
         (self.bytes, self.time) = (self.bytes + sent, self.time + time);
-        let in_downtime = self.bytes as f64 * self.downtime.div_duration_f64(self.time);
+        // The first pass can be mostly pages that are left out, and then makes the link look slow.
+        let rate = |bytes: u64, time: Duration| bytes as f64 / time.as_secs_f64();
+        let rate = rate(self.bytes, self.time).max(rate(sent, time));
+        let in_downtime = rate * self.downtime.as_secs_f64();
         if changed <= NEGLIGIBLE || self.passes == MAX_PASSES {
             return false;
         }
@@ -74,6 +77,15 @@ mod tests {
                 return (pending, pace.throttle());
             }
         }
+    }
+
+    #[test]
+    fn a_guest_is_not_slowed_for_a_pass_that_fits_in_the_downtime() {
+        let (ms, changed) = (Duration::from_millis, 400 << 10);
+        let mut pace = Pace::new(ms(50), true);
+        assert!(pace.goes_on(600 << 10, ms(300), changed));
+        assert!(!pace.goes_on(changed, ms(25), changed));
+        assert_eq!(pace.throttle(), 0);
     }
 
     #[test]

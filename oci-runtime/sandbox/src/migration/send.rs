@@ -305,10 +305,14 @@ fn hold_back(monitor: &Client, changes: Receiver<u32>) {
         match changes.recv_timeout(THROTTLE_PERIOD) {
             Ok(percent) => throttle = percent,
             Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => return,
+            Err(RecvTimeoutError::Disconnected) => break,
         }
         if throttle > 0 && monitor.stall(THROTTLE_PERIOD * throttle / 100).is_err() {
             return;
         }
+    }
+    // The guest has to run to suspend its containers, so the rest of a stall would be downtime.
+    if throttle > 0 {
+        let _ = monitor.stall(Duration::ZERO);
     }
 }
