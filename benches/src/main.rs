@@ -62,14 +62,19 @@ fn main() -> ExitCode {
 
 fn perform() -> Result<()> {
     let args: Vec<_> = std::env::args().skip(1).collect();
-    let [verb, name, rows, contenders] = &args[..] else {
+    let [verb, names, rows, contenders] = &args[..] else {
         bail!("run this through `cargo xtask bench`");
     };
     let selection = Selection::new(rows, contenders)?;
     let mut chosen = BENCHMARKS.to_vec();
-    chosen.retain(|(known, _)| name.is_empty() || known == name);
-    let names = BENCHMARKS.map(|(name, _)| name).join(", ");
-    ensure!(!chosen.is_empty(), "{name:?} is not one of {names}");
+    let (wanted, known) = (
+        Vec::from_iter(names.split_whitespace()),
+        BENCHMARKS.map(|it| it.0),
+    );
+    if let Some(name) = wanted.iter().find(|name| !known.contains(name)) {
+        bail!("{name:?} is not one of {}", known.join(", "));
+    }
+    chosen.retain(|(name, _)| wanted.is_empty() || wanted.contains(name));
     if verb == "check" {
         return Ok(());
     }

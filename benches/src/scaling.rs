@@ -13,20 +13,10 @@ use runxc_tests::workloads::{MEMCACHED, NGINX, POSTGRESQL, Server, Service};
 use crate::contender::Contender;
 use crate::selection::Selection;
 use crate::table::Table;
-use crate::{generators, meter};
-
-type Load = fn(&Server) -> f64;
+use crate::{meter, servers};
 
 /// Each has at least two workers.
-const LOADS: [(&Service, Load); 3] = [
-    (&NGINX, |server| generators::wrk(&server.network)),
-    (&MEMCACHED, |server| {
-        generators::memcaslap(server, meter::scaled(10_000))
-    }),
-    (&POSTGRESQL, |server| {
-        generators::pgbench(server, meter::scaled(19_200))
-    }),
-];
+const SERVICES: [&Service; 3] = [&NGINX, &MEMCACHED, &POSTGRESQL];
 
 pub fn run(selection: &Selection) -> Vec<Table> {
     if available_parallelism().is_ok_and(|cpus| cpus.get() < 2) {
@@ -34,30 +24,27 @@ pub fn run(selection: &Selection) -> Vec<Table> {
         return Vec::new();
     }
     let unit = meter::unit();
-    let mut costs = Table::new(format!("{unit} per request, with the client's start"));
+    let mut costs = Table::new(format!("{unit} per request"));
     let mut threads = Table::new(format!(
         "{unit} per request in each of the monitor's threads"
     ));
     let mut contenders = selection.contenders.clone();
     contenders.retain(|contender| matches!(contender, Contender::Ring0 | Contender::Runc));
-    for (service, load) in LOADS.iter().filter(|it| selection.wants(it.0.name)) {
+    let is_wanted = |name| selection.wants(name) && SERVICES.iter().any(|it| it.name == name);
+    for (service, generator) in servers::LOADS.iter().filter(|it| is_wanted(it.0.name)) {
         for (contender, cpus) in contenders.iter().flat_map(|&it| [(it, 1), (it, 2)]) {
-            let row = format!("{} with {cpus}", service.name);
+            let row = format!("{}, --cpus {cpus}", service.name);
             selection.attempt(&format!("{row} on {}", contender.name()), || {
                 let server = service.start(contender.runs(Container::system().cpus(cpus)));
                 let _one_cpu = meter::counts_instructions().then(SecondCpu::stop);
-                let mut rounds = Vec::new();
-                let measured = meter::per_operation(meter::rounds(), || {
-                    let before = thread_times(&server);
-                    let requests = load(&server);
-                    rounds.push((before, thread_times(&server), requests));
-                    requests
-                });
-                // The first round only warmed the server up.
-                for (cost, (before, after, requests)) in measured.iter().zip(&rounds[1..]) {
+                for cost in generator.measure(meter::rounds_of_long_work(), &server) {
                     costs.add(&row, contender.name(), cost.amount);
-                    for (name, time) in after {
-                        threads.add(&row, name, (time - before[name]) / requests);
+                }
+                let before = thread_times(&server);
+                if !before.is_empty() {
+                    let requests = generator.run(&server);
+                    for (name, time) in thread_times(&server) {
+                        threads.add(&row, &name, (time - before[&name]) / requests);
                     }
                 }
             });

@@ -17,7 +17,7 @@ const RUNSC_HOST: &str = "runsc-hostnet";
 
 /// Loads a server from 64 connections, and returns the number of requests that it answered.
 #[derive(Clone, Copy)]
-enum Generator {
+pub enum Generator {
     /// With how many more runs it takes to warm the server up.
     Timed(fn(&Network) -> f64, usize),
     /// With how many requests. Its start is left out: that of memcaslap costs more than they do.
@@ -26,7 +26,15 @@ enum Generator {
 use Generator::*;
 
 impl Generator {
-    fn measure(self, rounds: usize, server: &Server) -> Vec<Cost> {
+    /// Returns the number of requests.
+    pub fn run(self, server: &Server) -> f64 {
+        match self {
+            Timed(load, _) => load(&server.network),
+            Counted(load, requests) => load(server, meter::scaled(requests)),
+        }
+    }
+
+    pub fn measure(self, rounds: usize, server: &Server) -> Vec<Cost> {
         match self {
             Timed(load, warm_ups) => {
                 (0..warm_ups).for_each(|_| _ = load(&server.network));
@@ -40,7 +48,7 @@ impl Generator {
     }
 }
 
-const LOADS: [(&Service, Generator); 5] = [
+pub const LOADS: [(&Service, Generator); 5] = [
     (&NGINX, Timed(generators::wrk, 0)),
     (&REDIS, Counted(generators::redis_benchmark, 10_000)),
     (&MEMCACHED, Counted(generators::memcaslap, 10_000)),

@@ -21,25 +21,28 @@ pub struct Options {
     contenders: Option<String>,
     /// syscalls, abom, servers, scaling, files, many-files, start, memory, density, huge-pages, kernels,
     /// functions, sandboxes, migration or pod; all if there is none
-    name: Option<String>,
+    names: Vec<String>,
 }
 
 pub fn run(options: &Options) -> Result<u8> {
     build::stage()?;
     let program = paths::stage().join("bin/runxc-benches");
-    let selection = [&options.name, &options.rows, &options.contenders];
-    let selection = selection.map(|choice| choice.as_deref().unwrap_or(""));
-    Command::new(&program).arg("check").args(selection).run()?;
+    let names = options.names.join(" ");
+    let [rows, contenders] =
+        [&options.rows, &options.contenders].map(|it| it.as_deref().unwrap_or(""));
+    Command::new(&program)
+        .args(["check", &names, rows, contenders])
+        .run()?;
 
     build::release(&paths::stage())?;
-    let needs_workloads = matches!(
-        selection[0],
-        "" | "abom" | "servers" | "scaling" | "kernels"
-    );
+    let wants = |name: &str| names.is_empty() || options.names.iter().any(|it| it == name);
+    let needs_workloads = ["abom", "servers", "scaling", "kernels"]
+        .into_iter()
+        .any(wants);
     let mut suites = vec![Suite::at("benches"), Suite::at("tests")];
     suites.extend(needs_workloads.then(|| Suite::at("tests/e2e/workloads")));
-    suite::prepare(&suites, matches!(selection[0], "" | "abom"))?;
-    if matches!(selection[0], "" | "kernels") {
+    suite::prepare(&suites, wants("abom"))?;
+    if wants("kernels") {
         suite::prepare(&[Suite::at("tests/e2e/kernels")], true)?;
     }
     // Made by root, it could not be removed by the user.
@@ -47,19 +50,18 @@ pub fn run(options: &Options) -> Result<u8> {
 
     // Time under emulation means nothing.
     let count_instructions = options.count_instructions || host::is_emulated()?;
-    let run = |name: &str| {
-        let words = ["run", name, selection[1], selection[2]].map(Into::into);
-        let second_cpu = (name == "scaling").then(|| "RUNXC_TESTBED_COUNTED_CPUS=2".into());
+    let run = |names: &str| {
+        let words = ["run", names, rows, contenders].map(Into::into);
+        let second_cpu = (names == "scaling").then(|| "RUNXC_TESTBED_COUNTED_CPUS=2".into());
         host::run(&host::Job {
             count_instructions,
             command: [&[program.clone().into()][..], &words].concat(),
             variables: Vec::from_iter(second_cpu),
         })
     };
-    let status = run(selection[0])?;
+    let status = run(&names)?;
     // A second CPU would change what the others count, so this one has a testbed of its own.
-    match count_instructions && selection == ["", "", ""] {
-        true => Ok(status.max(run("scaling")?)),
-        false => Ok(status),
-    }
+    let is_asked = wants("scaling") && (!names.is_empty() || [rows, contenders] == ["", ""]);
+    let is_left = is_asked && count_instructions && names != "scaling";
+    Ok(status.max(if is_left { run("scaling")? } else { 0 }))
 }
