@@ -20,7 +20,10 @@ mkdir files
 (cd "$checkout" && cargo xtask dist) | xargs cp --target-directory files
 
 git clone --quiet "$checkout" clone
-cargo install --git "file://$PWD/clone" --root files/cargo --target-dir "$checkout/target" runxc
+# Cargo takes what it has built from a git checkout to be fresh, even if that was another commit's.
+build=$checkout/target/install
+cargo clean --quiet --manifest-path clone/Cargo.toml --workspace --release --target-dir "$build"
+cargo install --git "file://$PWD/clone" --root files/cargo --target-dir "$build" runxc
 rm -rf clone
 echo "kernel_folder = '$PWD/files/kernels'" >settings.toml
 RUNXC_CONFIG=settings.toml files/cargo/bin/runxc kernel build
