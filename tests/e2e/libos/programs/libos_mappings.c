@@ -46,13 +46,16 @@ static void are_charged_until_unmapped(void)
 
 static long before_fork;
 
+/* The CPU that it leaves idle keeps its page tables. */
 static void check_own_charge(void)
 {
+	pin_to(1);
 	CHECK(charged() - before_fork > THEIR_SIZE);
 }
 
 static void are_charged_again_for_a_child_until_it_ends(void)
 {
+	pin_to(0);
 	map_many();
 	before_fork = charged();
 	CHECK(status_after(check_own_charge) == 0);
