@@ -18,6 +18,7 @@ mod runtime;
 mod sandbox_host;
 mod stats;
 mod support;
+mod threads;
 pub mod workloads;
 
 pub use container::Container;
@@ -38,6 +39,7 @@ pub use support::{
     TIME_LIMIT, checkout, is_full, is_in_testbed, is_installed, kernel_source, prepared, program,
     record_skip, scratch, signal, unique_name, wait_until,
 };
+pub use threads::{HeldThread, thread_of};
 
 /// Ends a test that cannot run here. `cargo xtask test` counts it as skipped and gives the reason.
 #[macro_export]

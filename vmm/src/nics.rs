@@ -12,8 +12,8 @@ use crate::queue_pairs::QueuePair;
 use crate::virtio::{NET_TX, Net, Transport};
 use crate::vm::Vm;
 
-/// A guest can keep its queues full for ever.
-const FLUSH_LIMIT: Duration = Duration::from_secs(1);
+/// Frames wait for the writes before them, and a file system can stop answering.
+const FLUSH_LIMIT: Duration = Duration::from_secs(5);
 
 impl Vm {
     /// Fills an empty slot. The guest then binds its virtio-mmio driver to it.
@@ -50,14 +50,18 @@ impl Vm {
         self.slot(slot)?.with(Net::detach)
     }
 
-    /// Waits until the taps have the frames that the guest has sent, for a second at most. Other
+    /// Waits until the taps have the frames that the guest has sent so far, or for seconds. Other
     /// threads carry those, so the news that it has finished can overtake them.
     pub fn flush_frames(&self) {
         let start = Instant::now();
         let first = self.0.bus.virtio.iter().take(NIC_SLOTS.into());
         let further = self.0.bus.queue_pairs.iter().map(|pair| &pair.transport);
         for pair in first.chain(further) {
-            while pair.has_work_in(NET_TX) && start.elapsed() < FLUSH_LIMIT {
+            let Some(sent) = pair.backlog(NET_TX) else {
+                continue;
+            };
+            let waits = || pair.backlog(NET_TX).is_some_and(|now| sent.remains_in(now));
+            while waits() && start.elapsed() < FLUSH_LIMIT {
                 thread::park_timeout(Duration::from_micros(200));
             }
         }

@@ -38,17 +38,21 @@ impl Scene {
 
     /// Has one vCPU write to a file and tell the client of each byte, which must be there by then.
     fn talk(&self, cpu: usize, address: &str) {
+        // A socket keeps the queue of its first datagram, which ARP could move to the other vCPU.
         let script = format!(
-            "exec 3>/v/file 4<>/dev/udp/{address}/7
+            "exec 4<>/dev/udp/{address}/7; echo >&4; read -r -n1 <&4
+            exec 3>/v/file 4<>/dev/udp/{address}/7
             for _ in $(seq {ROUNDS}); do printf x >&3; echo >&4; read -r -n1 <&4; done"
         );
         let mut exec = self.container.command(&["exec"]);
         exec.args(["taskset", "-c", &cpu.to_string(), "bash", "-ec", &script]);
         let mut talker = exec.start();
-        for round in 1..=ROUNDS {
+        for round in 0..=ROUNDS {
             let (_, sender) = self.client.recv_from(&mut [0]).unwrap();
-            let written = fs::read(self.volume.path().join("file")).unwrap();
-            assert_eq!(written.len(), round);
+            if round > 0 {
+                let written = fs::read(self.volume.path().join("file")).unwrap();
+                assert_eq!(written.len(), round);
+            }
             self.client.send_to(b"x", sender).unwrap();
         }
         talker.wait().ok();

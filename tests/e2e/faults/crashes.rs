@@ -2,7 +2,7 @@
 
 use std::{fs, ptr};
 
-use runxc_tests::{Container, Run, Running, sh, signal, skip};
+use runxc_tests::{Container, HeldThread, Run, Running, sh, signal, skip, thread_of};
 use rustix::process::Signal;
 
 fn start(container: &Container) -> Running {
@@ -25,27 +25,13 @@ fn assert_told(container: &Container, mut running: Running, status: i32, cause: 
     assert!(log.contains("level=error") && log.contains(cause), "{log}");
 }
 
-fn thread_of(pid: u32, name: &str) -> u32 {
-    let mut threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-    let is_it = |thread: &fs::DirEntry| {
-        fs::read_to_string(thread.path().join("comm"))
-            .unwrap()
-            .trim()
-            == name
-    };
-    let thread = threads.find(is_it).expect(name).file_name();
-    thread.to_str().unwrap().parse().unwrap()
-}
-
 /// Changes the registers of a thread that is in a system call.
 fn derail(thread: u32, change: fn(&mut libc::user_regs_struct)) {
-    let (thread, none) = (thread as libc::pid_t, ptr::null_mut::<libc::c_void>());
+    let held = HeldThread::new(thread);
+    let (thread, none) = (held.0, ptr::null_mut::<libc::c_void>());
     // SAFETY: the requests read and write only `registers`, for which all zeros is a value.
     unsafe {
         let mut registers: libc::user_regs_struct = std::mem::zeroed();
-        assert_eq!(libc::ptrace(libc::PTRACE_SEIZE, thread, none, none), 0);
-        assert_eq!(libc::ptrace(libc::PTRACE_INTERRUPT, thread, none, none), 0);
-        assert_eq!(libc::waitpid(thread, ptr::null_mut(), libc::__WALL), thread);
         assert_eq!(
             libc::ptrace(libc::PTRACE_GETREGS, thread, none, &raw mut registers),
             0
@@ -57,7 +43,6 @@ fn derail(thread: u32, change: fn(&mut libc::user_regs_struct)) {
             libc::ptrace(libc::PTRACE_SETREGS, thread, none, &raw const registers),
             0
         );
-        assert_eq!(libc::ptrace(libc::PTRACE_DETACH, thread, none, none), 0);
     }
 }
 

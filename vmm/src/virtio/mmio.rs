@@ -16,7 +16,7 @@ use virtio_queue::{Queue, QueueState, QueueT};
 use vmm_sys_util::epoll::EventSet;
 use vmm_sys_util::eventfd::EventFd;
 
-use super::queue::{QUEUE_SIZE, Queues, Ring};
+use super::queue::{Backlog, QUEUE_SIZE, Queues, Ring};
 use super::{Coherence, Device, Fault, Interrupt};
 use crate::exit::ExitReason;
 use crate::memory::{self, Memory};
@@ -255,11 +255,11 @@ impl Transport {
         outcome.map_err(|fault| inner.blame(fault))
     }
 
-    /// Whether the device's thread has yet to take something from this queue.
-    pub fn has_work_in(&self, queue: usize) -> bool {
+    /// The indices of the chains that the device's thread has yet to take from this queue.
+    pub fn backlog(&self, queue: usize) -> Option<Backlog> {
         let inner = lock(&self.inner);
-        let ring = inner.rings.get(queue).and_then(Option::as_ref);
-        !inner.paused && ring.is_some_and(|ring| ring.has_chains(&self.memory))
+        let ring = inner.rings.get(queue)?.as_ref().filter(|_| !inner.paused)?;
+        ring.backlog(&self.memory)
     }
 
     pub fn close(&self) {

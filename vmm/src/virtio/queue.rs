@@ -36,6 +36,20 @@ pub struct Ring {
     held: Option<(u16, u64)>,
 }
 
+/// Indices of an available ring, which wrap around.
+#[derive(Clone, Copy)]
+pub struct Backlog {
+    start: u16,
+    end: u16,
+}
+
+impl Backlog {
+    /// Whether some of these chains still wait in a later one.
+    pub fn remains_in(self, later: Self) -> bool {
+        later.start.wrapping_sub(self.start) < self.end.wrapping_sub(self.start)
+    }
+}
+
 impl Ring {
     pub fn new(queue: Queue, memory: &Memory) -> Result<Self, Fault> {
         let (available, used) = (queue.avail_ring(), queue.used_ring());
@@ -80,9 +94,10 @@ impl Ring {
         Ok(count > 0)
     }
 
-    pub fn has_chains(&self, memory: &Memory) -> bool {
-        let index = self.available(memory).and_then(|ring| load(&ring, INDEX));
-        index.is_ok_and(|index| index != self.queue.next_avail())
+    pub fn backlog(&self, memory: &Memory) -> Option<Backlog> {
+        let end = load(&self.available(memory).ok()?, INDEX).ok()?;
+        let start = self.queue.next_avail();
+        (start != end).then_some(Backlog { start, end })
     }
 
     /// Whether the driver has said that it has seen every used buffer.

@@ -24,7 +24,7 @@ bitflags::bitflags! {
         const LAYERS = 1 << 5;
         /// [`Command::PlugDisk`]
         const DISKS = 1 << 6;
-        /// [`Command::QueuePairs`] and [`Command::PlugQueue`]
+        /// [`Command::QueuePairs`], [`Command::PlugQueue`] and [`Command::FlushFrames`]
         const QUEUE_PAIRS = 1 << 7;
     }
 }
@@ -75,6 +75,8 @@ pub enum Command {
     PlugQueue {
         slot: u8,
     },
+    /// Is answered once the taps have what the guest has sent so far.
+    FlushFrames,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

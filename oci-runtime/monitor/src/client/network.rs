@@ -21,6 +21,14 @@ impl Client {
         self.command(&Command::Unplug { slot }, None).map(drop)
     }
 
+    /// An older monitor has one thread for frames and exit statuses, so nothing overtakes there.
+    pub fn flush_frames(&self) -> Result<()> {
+        if self.features()?.contains(Features::QUEUE_PAIRS) {
+            self.command(&Command::FlushFrames, None)?;
+        }
+        Ok(())
+    }
+
     fn queue_pairs(&self) -> Result<u8> {
         if !self.features()?.contains(Features::QUEUE_PAIRS) {
             return Ok(1);

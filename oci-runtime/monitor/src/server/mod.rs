@@ -152,8 +152,6 @@ impl Server<'_> {
                 Ok(if self.is_held() {
                     Answer::Done
                 } else {
-                    // The engine takes the network away once it hears of this.
-                    self.vm.flush_frames();
                     Answer::Last
                 })
             }
@@ -168,6 +166,10 @@ impl Server<'_> {
             Command::Plug { mac } => self.plug(fd, mac),
             Command::QueuePairs => Ok(Answer::Count(self.vm.queue_pairs())),
             Command::PlugQueue { slot } => self.plug_queue(fd, slot),
+            Command::FlushFrames => {
+                self.vm.flush_frames();
+                Ok(Answer::Done)
+            }
             Command::Unplug { slot } => self.unplug(slot),
             Command::PlugDisk {
                 size,

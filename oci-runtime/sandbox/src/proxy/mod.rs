@@ -121,7 +121,8 @@ impl Proxy {
         };
         match relay.run(on_oom) {
             Ok(status) => {
-                // A monitor that has just died has nothing to tell.
+                // A monitor that has just died has nothing to send or tell.
+                let _ = monitor.flush_frames();
                 monitor
                     .lost_changes()
                     .into_iter()

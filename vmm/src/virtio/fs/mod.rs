@@ -78,8 +78,8 @@ pub struct Limits {
 impl Limits {
     fn for_this_process(guest_memory: u64) -> Self {
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        // The rest are for vCPUs, taps and vsock connections.
-        let descriptors = (limit - (limit / 2).min(1280)) as usize;
+        // The rest are for vCPUs, devices, taps and vsock connections.
+        let descriptors = (limit - (limit / 2).min(1408)) as usize;
         // A node or an open file costs an honest guest more memory than this.
         let objects = (guest_memory / 768) as usize;
         Self {

@@ -51,8 +51,9 @@ pub struct Net {
 struct Link {
     nic: Nic,
     queue_pairs: u16,
-    /// The driver's features, once the tap is set up for them.
-    features: Option<u64>,
+    /// The tap is set up for the first driver alone. That takes the host's RTNL lock, which a guest
+    /// could otherwise hold by resetting the device over and over.
+    has_had_driver: bool,
     receiver: Receiver,
     transmitter: Transmitter,
 }
@@ -107,7 +108,7 @@ impl Net {
         self.link = Some(Link {
             nic,
             queue_pairs: 1,
-            features: None,
+            has_had_driver: false,
             receiver: Receiver::new(),
             transmitter: Transmitter::default(),
         });
@@ -153,14 +154,6 @@ impl Device for Net {
         self.link.as_ref().map(of).unwrap_or_default()
     }
 
-    fn reset(&mut self) {
-        if let Some(link) = self.link.as_mut().filter(|_| !self.is_first_pair) {
-            link.features = None;
-            // It fails for a tap that has gone.
-            let _ = tap::steer_flows(&link.nic.tap, false);
-        }
-    }
-
     fn close(&mut self) {
         self.link = None;
     }
@@ -179,7 +172,7 @@ impl Device for Net {
             return Ok(());
         };
         link.transmitter.transmit(&link.nic.tap, queues)?;
-        if link.features.replace(queues.features()) != Some(queues.features()) {
+        if !std::mem::replace(&mut link.has_had_driver, true) {
             // A failure is only slower: the host finishes each frame itself, or uses other queues.
             let _ = match self.is_first_pair {
                 true => tap::set_offloads(&link.nic.tap, queues.features()),

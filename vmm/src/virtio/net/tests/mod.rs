@@ -135,18 +135,20 @@ fn a_frame_that_can_never_fit_does_not_block_the_next() {
 }
 
 #[test]
-fn a_frame_is_work_until_the_tap_has_it_or_the_device_is_paused() {
+fn a_backlog_ends_with_its_own_frames() {
     let mut driver = slot();
     let _wire = plug(&driver);
     driver.start(0);
-    driver.settle().unwrap();
-    driver.offer(TX, &[&[0; 60]], &[]);
-    assert!(driver.transport.has_work_in(TX));
+    let mut send = || {
+        driver.settle().unwrap();
+        assert!(driver.transport.backlog(TX).is_none());
+        driver.offer(TX, &[&[0; 60]], &[]);
+        driver.transport.backlog(TX).unwrap()
+    };
+    let (first, second) = (send(), send());
+    assert!(first.remains_in(first) && !first.remains_in(second));
     driver.transport.pause().unwrap();
-    assert!(!driver.transport.has_work_in(TX));
-    driver.transport.resume();
-    driver.settle().unwrap();
-    assert!(!driver.transport.has_work_in(TX));
+    assert!(driver.transport.backlog(TX).is_none());
 }
 
 #[test]
