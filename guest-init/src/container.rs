@@ -43,6 +43,10 @@ pub fn find(id: &str) -> Result<Arc<Container>> {
     found.with_context(|| format!("container not running: {id}"))
 }
 
+pub fn is_any_left() -> bool {
+    !sys::lock(&CONTAINERS).is_empty()
+}
+
 pub fn id_of_process(pid: i32) -> Option<String> {
     let all: Vec<_> = sys::lock(&CONTAINERS).values().cloned().collect();
     let has_it = |it: &&Arc<Container>| it.cgroup.pids().is_ok_and(|pids| pids.contains(&pid));

@@ -13,6 +13,7 @@ mod disks;
 mod files;
 mod host_sockets;
 mod identity;
+mod linger;
 mod network;
 mod offload;
 mod page_cache;

@@ -18,7 +18,9 @@ use crate::container::{self, Container};
 use crate::session::Session;
 use crate::session::requests::{self, SessionRequest};
 use crate::threads::{self, Reuse};
-use crate::{clock, dial, identity, log, network, process_list, resolver, sys, tasks, vsock};
+use crate::{
+    clock, dial, identity, linger, log, network, process_list, resolver, sys, tasks, vsock,
+};
 
 /// How long a shutdown waits for the host to take what is left to send.
 const FAREWELL: Duration = Duration::from_secs(5);
@@ -117,6 +119,12 @@ fn create(spec: protocol::Container, connection: &mut File) -> Result<()> {
     let exit = session.run(|| container.stop());
     drop(requests);
     container.remove();
+    // Whoever kills a container wants it gone at once.
+    if exit.is_some_and(|exit| exit != Exit::Signal(libc::SIGKILL as u8))
+        && !container::is_any_left()
+    {
+        linger::wait_for_closed_sockets();
+    }
     report(exit, connection);
     Ok(())
 }

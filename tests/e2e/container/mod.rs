@@ -13,6 +13,7 @@ mod host_sockets;
 mod id_maps;
 mod identity;
 mod idling;
+mod last_packets;
 mod leased_files;
 mod leftovers;
 mod mapped_programs;
