@@ -4,7 +4,9 @@ use std::fs;
 use std::net::UdpSocket;
 use std::thread::available_parallelism;
 
-use runxc_tests::{Container, Network, Run, Running, TIME_LIMIT, scratch, sh, skip, wait_until};
+use runxc_tests::{
+    Container, Network, Run, Running, TIME_LIMIT, scratch, skip, thread_of, wait_until,
+};
 use tempfile::TempDir;
 
 const ROUNDS: usize = 100;
@@ -58,27 +60,29 @@ impl Scene {
         talker.wait().ok();
     }
 
-    /// The second pair's: the bytes that its thread has read, and its interrupts of the second vCPU.
-    fn second_pair_s_work(&self) -> [usize; 2] {
+    /// The bytes that the second pair's thread has read, and each pair's interrupts of its own vCPU.
+    fn work(&self) -> [usize; 3] {
         let monitor = self.container.helper("runxc:monitor").unwrap();
-        let script = r#"cd "$(dirname "$(grep -lx net-queue1 /proc/"$1"/task/*/comm)")"
-            awk '/^rchar/ { print $2 }' io"#;
-        let read = sh(script).arg(monitor.to_string()).run();
-        let interrupts = "awk '$1 == \"6:\" { print $3 }' /proc/interrupts";
-        [read, self.container.exec(interrupts)].map(|output| output.ok().parse().unwrap())
+        let thread = thread_of(monitor, "net-queue1");
+        let io = fs::read_to_string(format!("/proc/{monitor}/task/{thread}/io")).unwrap();
+        let read = io.lines().find_map(|line| line.strip_prefix("rchar: "));
+        let script = r#"awk '$1 == "5:" { print $2 } $1 == "6:" { print $3 }' /proc/interrupts"#;
+        let interrupts = self.container.exec(script).ok();
+        let counts = read.into_iter().chain(interrupts.lines());
+        let counts = Vec::from_iter(counts.map(|count| count.parse().unwrap()));
+        counts.try_into().unwrap()
     }
 
-    fn assert_each_vcpu_keeps_to_its_pair(&self, address: &str) {
+    fn assert_each_vcpu_keeps_to_its_pair(&self) {
         for cpu in [1, 0] {
-            let before = self.second_pair_s_work();
-            self.talk(cpu, address);
-            let after = self.second_pair_s_work();
+            let before = self.work();
+            self.talk(cpu, Network::CLIENT);
+            let after = self.work();
+            let [bytes, first, second] = [0, 1, 2].map(|index| after[index] - before[index]);
             // An answer is 55 bytes with its headers. Neighbours' messages may take either pair.
-            let [answers, interrupts] = [(after[0] - before[0]) / 55, after[1] - before[1]];
-            for count in [answers, interrupts] {
-                let is_busy = count > ROUNDS / 2;
-                assert_eq!(is_busy, cpu == 1, "vCPU {cpu}: {answers}, {interrupts}");
-            }
+            let counts = [bytes / 55, first, second];
+            let are_busy = counts.map(|count| count > ROUNDS / 2);
+            assert_eq!(are_busy, [cpu == 1, cpu == 0, cpu == 1], "{counts:?}");
         }
     }
 }
@@ -88,13 +92,13 @@ fn a_vcpu_sends_and_receives_by_its_own_pair_also_after_a_restore() {
     let Some(mut scene) = Scene::new() else {
         skip!("the host has one CPU");
     };
-    scene.assert_each_vcpu_keeps_to_its_pair(Network::CLIENT);
+    scene.assert_each_vcpu_keeps_to_its_pair();
 
     scene.container.command(&["checkpoint"]).run().ok();
     scene.running.wait().exits_with(137);
     scene.running = scene.container.command(&["restore"]).start();
     wait_until("the restore", || scene.container.status() == "running");
-    scene.assert_each_vcpu_keeps_to_its_pair(Network::CLIENT);
+    scene.assert_each_vcpu_keeps_to_its_pair();
 }
 
 #[test]
@@ -120,5 +124,5 @@ fn a_later_interface_has_its_pairs_each_time_that_it_comes() {
         delete.args(["link", "delete", "late"]).run().ok();
         wait_until("net1 to go", || !has_it());
     }
-    scene.assert_each_vcpu_keeps_to_its_pair(Network::CLIENT);
+    scene.assert_each_vcpu_keeps_to_its_pair();
 }
