@@ -37,20 +37,41 @@ pub fn run(selection: &Selection) -> Vec<Table> {
             selection.attempt(&format!("{row} on {}", contender.name()), || {
                 let server = service.start(contender.runs(Container::system().cpus(cpus)));
                 let _one_cpu = meter::counts_instructions().then(SecondCpu::stop);
-                for cost in generator.measure(meter::rounds_of_long_work(), &server) {
-                    costs.add(&row, contender.name(), cost.amount);
-                }
-                let before = thread_times(&server);
-                if !before.is_empty() {
-                    let requests = generator.run(&server);
-                    for (name, time) in thread_times(&server) {
-                        threads.add(&row, &name, (time - before[&name]) / requests);
+                meter::let_files_settle();
+                generator.run(&server);
+                for _ in 0..meter::rounds() {
+                    let short = Run::of(&server, || generator.only_start(&server));
+                    let long = Run::of(&server, || generator.run(&server));
+                    let requests = long.requests - short.requests;
+                    costs.add(&row, contender.name(), (long.cost - short.cost) / requests);
+                    for (name, time) in &long.threads {
+                        threads.add(&row, name, (time - short.threads[name]) / requests);
                     }
                 }
             });
         }
     }
     vec![costs, threads]
+}
+
+struct Run {
+    requests: f64,
+    cost: f64,
+    threads: BTreeMap<String, f64>,
+}
+
+impl Run {
+    fn of(server: &Server, load: impl FnOnce() -> f64) -> Self {
+        let before = thread_times(server);
+        let (requests, cost) = meter::measure(load);
+        let mut threads = thread_times(server);
+        (threads.iter_mut()).for_each(|(name, time)| *time -= before[name]);
+        Self {
+            requests,
+            cost: cost.amount,
+            threads,
+        }
+    }
 }
 
 /// The CPU time of the vCPUs, and of the threads that move packets.

@@ -34,7 +34,15 @@ impl Generator {
         }
     }
 
-    pub fn measure(self, rounds: usize, server: &Server) -> Vec<Cost> {
+    /// The same for the short run that shows what its start costs, if it has one.
+    pub fn only_start(self, server: &Server) -> f64 {
+        match self {
+            Timed(..) => 0.0,
+            Counted(load, _) => load(server, FEW_REQUESTS),
+        }
+    }
+
+    fn measure(self, rounds: usize, server: &Server) -> Vec<Cost> {
         match self {
             Timed(load, warm_ups) => {
                 (0..warm_ups).for_each(|_| _ = load(&server.network));
