@@ -43,7 +43,10 @@ fn derail(thread: u32, change: fn(&mut libc::user_regs_struct)) {
             libc::ptrace(libc::PTRACE_SETREGS, thread, none, &raw const registers),
             0
         );
+        assert_eq!(libc::ptrace(libc::PTRACE_DETACH, thread, none, none), 0);
     }
+    // Its drop would detach again.
+    std::mem::forget(held);
 }
 
 fn jump_to_nowhere(registers: &mut libc::user_regs_struct) {
