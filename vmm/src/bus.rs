@@ -13,7 +13,7 @@ use crate::layout::{QUEUE_PAIR_STRIDE, REBOOT_FLAG, VIRTIO, VIRTIO_STRIDE};
 use crate::memory::{self, Memory, PAGE};
 use crate::queue_pairs::QueuePair;
 use crate::sync::lock;
-use crate::virtio::{LockPort, Transport};
+use crate::virtio::{LockPort, RequestPort, Transport};
 
 const SERIAL: Range<u16> = 0x3f8..0x400;
 const KEYBOARD_CONTROLLER: u16 = 0x64;
@@ -21,6 +21,7 @@ const PULSE_RESET: u8 = 0xfe;
 /// Takes the address of a page, with a count of pages in its low bits.
 const DISCARD: u16 = 0x5e4;
 const FILE_LOCK: u16 = 0x5e8;
+const FILE_REQUEST: u16 = 0x5ec;
 const WARM_REBOOT: u16 = 0x1234;
 
 pub struct Bus {
@@ -28,6 +29,7 @@ pub struct Bus {
     pub dax: Option<Arc<DaxWindow>>,
     pub console: Mutex<Console>,
     pub locks: Option<LockPort>,
+    pub file_requests: Option<RequestPort>,
     pub virtio: Vec<Arc<Transport>>,
     pub queue_pairs: Vec<QueuePair>,
 }
@@ -38,19 +40,20 @@ impl Bus {
         self.virtio.iter().chain(pairs)
     }
 
-    pub fn port_in(&self, port: u16, data: &mut [u8]) {
+    pub fn port_in(&self, port: u16, data: &mut [u8]) -> Result<(), ExitReason> {
         data.fill(match port {
             _ if SERIAL.contains(&port) => lock(&self.console).read((port - SERIAL.start) as u8),
             // Ready for the reset command.
             KEYBOARD_CONTROLLER => 0,
             _ => 0xff,
         });
-        if let (FILE_LOCK, Some(locks), Ok(data)) =
-            (port, &self.locks, <&mut [u8; 4]>::try_from(data))
-            && let Some(answer) = locks.read()
-        {
-            *data = answer.to_le_bytes();
-        }
+        let answer = match (port, data.len(), &self.locks, &self.file_requests) {
+            (FILE_LOCK, 4, Some(locks), _) => locks.read(),
+            (FILE_REQUEST, 4, _, Some(requests)) => requests.read()?,
+            _ => None,
+        };
+        answer.inspect(|answer| data.copy_from_slice(&answer.to_le_bytes()));
+        Ok(())
     }
 
     pub fn port_out(&self, port: u16, data: &[u8]) -> Result<(), ExitReason> {
@@ -116,6 +119,7 @@ mod tests {
             dax: None,
             console: Mutex::new(Console::new(event().unwrap(), copy)),
             locks: None,
+            file_requests: None,
             virtio: Vec::new(),
             queue_pairs: Vec::new(),
         }
@@ -201,7 +205,7 @@ mod tests {
                 };
                 let mut data = fuzz::bytes(rng, 300);
                 match rng.u8(..4) {
-                    0 => bus.port_in(port, &mut data),
+                    0 => bus.port_in(port, &mut data).unwrap(),
                     1 => bus.read(fuzz::number(rng), &mut data),
                     _ => match bus.port_out(port, &data) {
                         Ok(()) => {}

@@ -48,6 +48,7 @@ pub struct Machine {
     vsock: Vsock,
     takes_disks: bool,
     file_threads: usize,
+    has_request_port: bool,
     queue_pairs: u8,
 }
 
@@ -140,6 +141,7 @@ impl Machine {
             vsock: config.vsock,
             takes_disks: false,
             file_threads: virtio::FILE_THREADS,
+            has_request_port: false,
             queue_pairs: 1,
         })
     }
@@ -170,6 +172,15 @@ impl Machine {
     pub fn with_file_threads(self, count: usize) -> Self {
         Self {
             file_threads: count.clamp(1, virtio::FILE_THREADS),
+            ..self
+        }
+    }
+
+    /// Lets a vCPU's thread answer short requests for local files, and so gives it most of the file
+    /// threads' system calls. It needs [`with_mountinfo`](Self::with_mountinfo).
+    pub fn with_request_port(self, has_request_port: bool) -> Self {
+        Self {
+            has_request_port,
             ..self
         }
     }
@@ -221,7 +232,8 @@ impl Machine {
         let pairs = Vec::from_iter(queue_pairs.iter().map(|pair| pair.transport.clone()));
 
         let takes_disks = self.takes_disks && self.share.is_some();
-        let mut locks = None;
+        let has_request_port = self.has_request_port && self.mountinfo.is_some();
+        let (mut locks, mut file_requests) = (None, None);
         if let Some(share) = self.share {
             let mut files = new_worker()?;
             let transport = files.add(line(&transports), |watcher| {
@@ -231,6 +243,8 @@ impl Machine {
             let (jobs, coherence) =
                 transport.with(|fs: &mut virtio::Fs| (fs.jobs.clone(), fs.coherence.clone()));
             locks = Some(transport.with(|fs: &mut virtio::Fs| fs.lock_port()));
+            let request_port = || transport.with(|fs: &mut virtio::Fs| fs.request_port());
+            file_requests = has_request_port.then(request_port);
             transports.push(transport);
             (transports.iter().chain(&pairs)).for_each(|device| device.follow(&coherence));
             let thread = |_| {
@@ -279,6 +293,10 @@ impl Machine {
         threads.push(("devices".into(), Box::new(serve_and_complete)));
         spawn(Kind::Devices, ending, threads)?;
 
+        let vcpu_kind = match file_requests {
+            Some(_) => Kind::VcpuWithFiles,
+            None => Kind::Vcpu,
+        };
         let identities = self.vcpus.iter().map(|vcpu| Saved::of(&vcpu.identity()));
         let vm = Vm::new(Parts {
             identities: Mutex::new(identities.collect::<Result<_, _>>()?),
@@ -287,6 +305,7 @@ impl Machine {
                 dax: self.dax,
                 console: Mutex::new(self.console),
                 locks,
+                file_requests,
                 virtio: transports,
                 queue_pairs,
             },
@@ -313,7 +332,7 @@ impl Machine {
                 while vm.ending.pause_gate.turn(run) {}
             })
         };
-        spawn(Kind::Vcpu, ending, (0..vm.0.vcpus.len()).map(thread))?;
+        spawn(vcpu_kind, ending, (0..vm.0.vcpus.len()).map(thread))?;
         Ok(vm)
     }
 }

@@ -7,6 +7,9 @@ use std::{process, ptr};
 
 use crate::sync::lock;
 
+/// How long a pause waits for the disk.
+pub const DRAIN_LIMIT: Duration = Duration::from_secs(60);
+
 /// Brings a vCPU out of the guest.
 pub fn kick_signal() -> i32 {
     libc::SIGRTMIN()
@@ -56,11 +59,12 @@ impl PauseGate {
         true
     }
 
-    /// Returns once no vCPU runs.
-    pub fn close(&self) {
+    /// Returns once no vCPU runs. False if one has not come out within `limit`.
+    pub fn close(&self, limit: Duration) -> bool {
         self.change(|state| state.released = false);
         let busy = |state: &mut State| !state.running.is_empty() && !state.ended;
-        drop(self.changed.wait_while(lock(&self.state), busy));
+        let woken = (self.changed).wait_timeout_while(lock(&self.state), limit, busy);
+        !woken.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     }
 
     pub fn open(&self) {

@@ -115,10 +115,31 @@ fn prepare(kind: Kind) -> io::Result<()> {
     };
     // SAFETY: the memory is never freed, and nothing else uses it.
     os_result(unsafe { libc::sigaltstack(&stack, ptr::null_mut()) })?;
-    if kind == Kind::Files {
+    if matches!(kind, Kind::Files | Kind::VcpuWithFiles) {
         // The file server changes its umask and directory in mid-request.
         // SAFETY: affects only those, and only for this thread.
         unsafe { unshare_unsafe(UnshareFlags::FS) }?;
     }
     Ok(())
+}
+
+#[test]
+fn a_pause_gives_up_on_a_thread_that_does_not_come_out() {
+    use std::sync::Barrier;
+    use std::time::Duration;
+
+    use crate::pause_gate::{DRAIN_LIMIT, PauseGate};
+
+    let (gate, step) = (PauseGate::default(), Barrier::new(2));
+    gate.open();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            block_signals();
+            gate.turn(|| (0..2).for_each(|_| _ = step.wait()))
+        });
+        step.wait();
+        let has_closed = gate.close(Duration::from_millis(1));
+        step.wait();
+        assert!(!has_closed && gate.close(DRAIN_LIMIT));
+    });
 }

@@ -19,7 +19,8 @@ use crate::error::Error;
 use crate::exit::{Ending, Exit, ExitReason};
 use crate::layout::{VIRTIO_DEVICES, virtio_address};
 use crate::memory::Paging;
-use crate::state::Saved;
+use crate::pause_gate::DRAIN_LIMIT;
+use crate::state::{Saved, StateError};
 use crate::sync::lock;
 use crate::virtio::{Block, Fs, Transport, Vsock};
 
@@ -59,7 +60,10 @@ impl Vm {
 
     /// Returns once neither a vCPU nor a device touches the guest's memory. Its clock runs on.
     pub fn pause(&self) -> Result<(), Error> {
-        self.0.ending.pause_gate.close();
+        if !self.0.ending.pause_gate.close(DRAIN_LIMIT) {
+            let cause = "a vCPU waits for a file system that does not answer";
+            return Err(StateError::Unavailable(cause.into()).into());
+        }
         let mut devices = self.0.bus.transports();
         Ok(devices.try_for_each(|device| device.pause())?)
     }

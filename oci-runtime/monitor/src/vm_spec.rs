@@ -31,6 +31,8 @@ pub struct VmSpec {
     pub takes_disks: bool,
     /// A network interface has a queue pair for each vCPU, and each pair a thread.
     pub is_multi_queue: bool,
+    /// The vCPUs' threads answer short requests for files, and so may make more system calls.
+    pub has_request_port: bool,
     pub dax: Dax,
     /// If it is to have fewer than usual.
     pub file_threads: Option<usize>,
@@ -101,6 +103,7 @@ impl VmSpec {
             has_small_clones: true,
             takes_disks: false,
             is_multi_queue: false,
+            has_request_port: false,
             dax: Dax::Off,
             file_threads: None,
             kernel_log: None,
@@ -197,6 +200,7 @@ impl VmSpec {
             let machine = (self.file_threads.into_iter()).fold(machine, Machine::with_file_threads);
             let machine = machine
                 .with_disks(self.takes_disks)
+                .with_request_port(self.has_request_port)
                 .with_queue_pairs(queue_pairs);
             machine.with_mountinfo(own.mountinfo).start_paused()
         };

@@ -51,8 +51,8 @@ fn a_leased_file_shows_each_change_at_once_and_can_be_locked(runtime: Runtime) {
     sleep(Duration::from_secs(3));
 
     for (name, change) in changes {
-        let interrupts: u32 = ask("count", name).parse().unwrap();
-        assert!(runtime == Runtime::Runc || interrupts < 500, "{interrupts}");
+        let requests: u32 = ask("count", name).parse().unwrap();
+        assert!(runtime == Runtime::Runc || requests < 500, "{requests}");
         change(&on_host(name));
         assert_eq!(ask("read", name), name);
     }

@@ -3,6 +3,7 @@
 mod changed_files;
 mod crashes;
 mod failed_checkpoint;
+mod frozen_volume;
 mod moving_steps;
 mod saving_steps;
 mod scarcity;

@@ -114,7 +114,7 @@ impl Vcpu {
                 let count = count.map(|since| self.earlier_halts.wrapping_add(since));
                 data.copy_from_slice(&count.unwrap_or(halt_exits::UNAVAILABLE).to_le_bytes());
             }
-            Ok(VcpuExit::IoIn(port, data)) => bus.port_in(port, data),
+            Ok(VcpuExit::IoIn(port, data)) => bus.port_in(port, data)?,
             Ok(VcpuExit::IoOut(port, data)) => bus.port_out(port, data)?,
             Ok(VcpuExit::MmioRead(address, data)) => bus.read(address, data),
             Ok(VcpuExit::MmioWrite(address, data)) => bus.write(address, data)?,

@@ -104,7 +104,10 @@ const VCPU: &[Rule] = &[
     allow(SYS_pread64),
     // The discard port.
     allow_if(SYS_madvise, 2, MADV_REMOVE as u64),
-    // The lock port, which also reads the file server's inotify events.
+];
+
+/// The lock port, which also reads the file server's inotify events.
+const LOCKS: &[Rule] = &[
     allow_masked(SYS_flock, 1, LOCK_NB as u32, LOCK_NB as u64),
     allow_if(SYS_fcntl, 1, F_OFD_SETLK as u64),
     allow(SYS_read),
@@ -136,39 +139,43 @@ const DISKS: &[Rule] = &[
     allow(SYS_fdatasync),
 ];
 
+/// What only the file threads do.
 const FILES: &[Rule] = &[
     allow(SYS_epoll_wait),
     allow_if(SYS_ioctl, 1, KVM_IRQ_LINE),
+    // Applying the queue of writes in time
+    allow(SYS_timerfd_settime),
+    // Requests that may take long, or that carry data
+    allow(SYS_dup),
+    allow(SYS_fallocate),
+    allow(SYS_copy_file_range),
+    allow(SYS_fsync),
+    allow(SYS_fdatasync),
+    allow(SYS_syncfs),
+    allow(SYS_removexattr),
+];
+
+/// The requests that the request port takes too, and the queue of writes.
+const SHORT_REQUESTS: &[Rule] = &[
     // Finding and opening
     allow(SYS_openat),
     allow(SYS_statx),
     allow(SYS_fstatfs),
     allow(SYS_getdents64),
     allow(SYS_readlinkat),
-    allow(SYS_dup),
     allow(SYS_fchdir),
-    // Contents
+    // Contents, and the mount table
     allow(SYS_preadv2),
     allow(SYS_pwritev2),
     allow_if(SYS_fcntl, 1, F_GETFL as u64),
     allow_if(SYS_fcntl, 1, F_SETFL as u64),
     allow(SYS_lseek),
     allow(SYS_ftruncate),
-    allow(SYS_fallocate),
-    allow(SYS_copy_file_range),
-    allow(SYS_fsync),
-    allow(SYS_fdatasync),
-    allow(SYS_syncfs),
-    // Locks, without waiting
-    allow_masked(SYS_flock, 1, LOCK_NB as u32, LOCK_NB as u64),
-    allow_if(SYS_fcntl, 1, F_OFD_SETLK as u64),
     allow_if(SYS_fcntl, 1, F_OFD_GETLK as u64),
     // Hearing of changes
     allow(SYS_inotify_add_watch),
     allow(SYS_inotify_rm_watch),
-    allow(SYS_read),
-    // Applying the queue of writes in time
-    allow(SYS_timerfd_settime),
+    allow(SYS_epoll_ctl),
     // Names. Never a device node, nor a whiteout, which is one.
     allow(SYS_mkdirat),
     allow_masked(SYS_mknodat, 2, S_IFMT, S_IFREG as u64),
@@ -186,9 +193,10 @@ const FILES: &[Rule] = &[
     allow(SYS_utimensat),
     allow(SYS_getxattr),
     allow(SYS_fgetxattr),
+    allow(SYS_lgetxattr),
     allow(SYS_setxattr),
     allow(SYS_listxattr),
-    allow(SYS_removexattr),
+    allow(SYS_flistxattr),
     // Creating a file as the guest's user
     allow(SYS_umask),
     allow(SYS_setresuid),
@@ -199,6 +207,8 @@ const FILES: &[Rule] = &[
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Vcpu,
+    /// In a VM that has the request port.
+    VcpuWithFiles,
     Devices,
     Files,
     Disks,
@@ -206,12 +216,12 @@ pub enum Kind {
 
 impl Kind {
     pub fn allowlist(self) -> Vec<Rule> {
-        let own = match self {
-            Self::Vcpu => VCPU,
-            Self::Devices => DEVICES,
-            Self::Files => FILES,
-            Self::Disks => DISKS,
-        };
-        [own, COMMON].concat()
+        match self {
+            Self::Vcpu => [VCPU, LOCKS, COMMON].concat(),
+            Self::VcpuWithFiles => [VCPU, LOCKS, SHORT_REQUESTS, COMMON].concat(),
+            Self::Devices => [DEVICES, COMMON].concat(),
+            Self::Files => [FILES, LOCKS, SHORT_REQUESTS, COMMON].concat(),
+            Self::Disks => [DISKS, COMMON].concat(),
+        }
     }
 }

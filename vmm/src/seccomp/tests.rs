@@ -6,11 +6,17 @@ use super::*;
 use crate::exit::Ending;
 use crate::thread::spawn;
 
-const KINDS: [Kind; 4] = [Kind::Vcpu, Kind::Devices, Kind::Files, Kind::Disks];
+const KINDS: [(Kind, &str); 5] = [
+    (Kind::Vcpu, "`vcpuN` of a function or sandbox"),
+    (Kind::VcpuWithFiles, "`vcpuN` of a container"),
+    (Kind::Devices, "`devices`"),
+    (Kind::Files, "`files`"),
+    (Kind::Disks, "`disks`"),
+];
 
 #[test]
 fn no_rule_repeats_or_hides_another() {
-    for rules in KINDS.map(Kind::allowlist) {
+    for rules in KINDS.map(|(kind, _)| kind.allowlist()) {
         for (index, rule) in rules.iter().enumerate() {
             let covers = |other: &&Rule| *other == rule || **other == allow(rule.call);
             assert_eq!(
@@ -33,6 +39,9 @@ fn a_call_outside_the_list_ends_the_process_and_is_named() {
         (Kind::Vcpu, libc::SYS_mmap, [0, 0, 0], true),
         (Kind::Vcpu, libc::SYS_mmap, [0, 0, executable], false),
         (Kind::Vcpu, libc::SYS_tgkill, [-1, 0, 0], false),
+        (Kind::Vcpu, libc::SYS_openat, [-1, 0, 0], false),
+        (Kind::VcpuWithFiles, libc::SYS_openat, [-1, 0, 0], true),
+        (Kind::VcpuWithFiles, libc::SYS_fsync, [-1, 0, 0], false),
         (Kind::Devices, libc::SYS_openat, [-1, 0, 0], false),
         (Kind::Devices, libc::SYS_socket, [-1, 0, 0], false),
         (
@@ -92,7 +101,7 @@ fn a_call_outside_the_list_ends_the_process_and_is_named() {
 #[test]
 fn the_documented_sizes_are_true() {
     let page = include_str!("../../../docs/security.md");
-    for (kind, name) in KINDS.into_iter().zip(["`vcpuN`", "`devices`", "`files`"]) {
+    for (kind, name) in KINDS {
         let calls: BTreeSet<_> = kind.allowlist().iter().map(|rule| rule.call).collect();
         let row = format!("| {name} | {} |", calls.len());
         assert!(page.contains(&row), "docs/security.md lacks {row}");

@@ -51,6 +51,17 @@ pub fn rings(queue: usize) -> [u64; 3] {
     [0x1000, 0x4000, 0x6000].map(|offset| queue as u64 * ARENA + offset)
 }
 
+/// Puts the calling thread under that kind's allowlist.
+pub fn confine(kind: Kind) {
+    // The test runner's threads have made malloc arenas, and glibc reads a
+    // file in /proc to trim one.
+    let malloc = [
+        allow_if(libc::SYS_openat, 0, libc::AT_FDCWD as u32 as u64),
+        allow(libc::SYS_read),
+    ];
+    seccomp::confine(&[&kind.allowlist()[..], &malloc].concat()).unwrap();
+}
+
 impl Driver {
     pub fn new<D: Device>(
         kind: Kind,
@@ -69,13 +80,7 @@ impl Driver {
             .unwrap();
         let ((ask, asked), (tell, told)) = (channel(), channel());
         thread::spawn(move || {
-            // The test runner's threads have made malloc arenas, and glibc reads a
-            // file in /proc to trim one.
-            let malloc = [
-                allow_if(libc::SYS_openat, 0, libc::AT_FDCWD as u32 as u64),
-                allow(libc::SYS_read),
-            ];
-            seccomp::confine(&[&kind.allowlist()[..], &malloc].concat()).unwrap();
+            confine(kind);
             for () in asked {
                 let idle = (0..1000)
                     .map(|_| worker.turn(0))

@@ -21,6 +21,7 @@ use super::{Coherence, Device, Fault, Interrupt};
 use crate::exit::ExitReason;
 use crate::memory::{self, Memory};
 use crate::pages::PageSet;
+use crate::pause_gate::DRAIN_LIMIT;
 use crate::state::{Saved, State, StateError};
 use crate::sync::{event, lock, ring};
 
@@ -52,9 +53,6 @@ const USED_BUFFER: u32 = VIRTIO_MMIO_INT_VRING;
 
 pub const EVENT_INDEX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
 pub const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
-
-/// How long a pause waits for the disk.
-const DRAIN_LIMIT: Duration = Duration::from_secs(60);
 
 pub enum Pass {
     /// This many chains.
@@ -322,8 +320,9 @@ impl Transport {
     /// Moves the pages noted so far to `all`. A write that is still to come is noted again then.
     pub fn collect_writes(&self, all: &mut PageSet) {
         if let Some(written) = &mut lock(&self.inner).written {
-            if let Some(page) = self.coherence.get().and_then(|files| files.page.address()) {
-                written.insert_buffer(page, memory::PAGE);
+            let files = self.coherence.get().into_iter();
+            for (address, len) in files.flat_map(|files| files.page.written_buffers()) {
+                written.insert_buffer(address, len);
             }
             all.absorb(written);
         }

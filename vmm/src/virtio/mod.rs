@@ -24,7 +24,7 @@ use vmm_sys_util::epoll::EventSet;
 
 pub use self::balloon::Balloon;
 pub use self::block::Block;
-pub use self::fs::{Coherence, FILE_THREADS, Fs, LockPort};
+pub use self::fs::{Coherence, FILE_THREADS, Fs, LockPort, RequestPort};
 pub use self::mmio::{QUEUE_NOTIFY, Transport};
 pub use self::net::{Net, TX as NET_TX};
 use self::queue::{INDIRECT_DESCRIPTORS, QUEUE_SIZE, Queues};

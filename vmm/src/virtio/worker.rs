@@ -34,6 +34,14 @@ impl Watcher {
         self.epoll.ctl(ControlOperation::Add, fd.as_raw_fd(), event)
     }
 
+    pub fn unwatch(&self, fd: &impl AsRawFd) -> io::Result<()> {
+        (self.epoll).ctl(
+            ControlOperation::Delete,
+            fd.as_raw_fd(),
+            EpollEvent::default(),
+        )
+    }
+
     /// Gives the device a pass after each write to this eventfd.
     pub fn wake_on(&self, event: &impl AsRawFd) -> io::Result<()> {
         self.watch(event, KICK, EventSet::IN)

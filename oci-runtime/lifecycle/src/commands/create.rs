@@ -188,7 +188,7 @@ impl Creation<'_> {
                 let (mut vm, template) =
                     self.new_vm(source.as_ref(), options.kernel_log.is_some())?;
                 (vm.kernel_log, vm.takes_disks) = (options.kernel_log, plan.takes_disks());
-                vm.is_multi_queue = true;
+                (vm.is_multi_queue, vm.has_request_port) = (true, true);
                 vm.dax = plan.options.dax(self.settings, source.is_some());
                 vm.listen(&dir.monitor_socket())?;
                 let network =

@@ -26,19 +26,19 @@ static const char *contents(const char *path)
 	return text;
 }
 
-// Each answer of the host's devices is an interrupt.
-static long device_interrupts(void)
+// Those that the guest has waited for. Under runc there are none.
+static long requests(void)
 {
-	FILE *table = fopen("/proc/interrupts", "r");
-	long total = 0, count;
-	char line[4096];
+	FILE *table = fopen("/proc/self/mountstats", "r");
+	long by_virtqueue = 0, by_port = 0;
+	char line[4096], *counts;
 
 	CHECK(table);
 	while (fgets(line, sizeof(line), table))
-		if (strstr(line, "virtio") && sscanf(line, "%*s %ld", &count) == 1)
-			total += count;
+		if ((counts = strstr(line, "virtqueue=")))
+			CHECK(sscanf(counts, "virtqueue=%ld port=%ld", &by_virtqueue, &by_port) == 2);
 	fclose(table);
-	return total;
+	return by_virtqueue + by_port;
 }
 
 // What an exec asks.
@@ -47,26 +47,26 @@ static ssize_t capabilities_size(const char *path)
 	return getxattr(path, "security.capability", NULL, 0);
 }
 
-static long interrupts_for_1000_opens(const char *path)
+static long requests_for_1000_opens(const char *path)
 {
-	long before = device_interrupts();
+	long before = requests();
 
 	for (int i = 0; i < 1000; i++) {
 		contents(path);
 		capabilities_size(path);
 	}
-	return device_interrupts() - before;
+	return requests() - before;
 }
 
-static long interrupts_for_1000_writes(const char *path)
+static long requests_for_1000_writes(const char *path)
 {
 	int file = open(path, O_WRONLY);
-	long before = device_interrupts();
+	long before = requests();
 
 	for (int i = 0; i < 1000; i++)
 		CHECK(write(file, "x", 1) == 1);
 	close(file);
-	return device_interrupts() - before;
+	return requests() - before;
 }
 
 static int lock(const char *path)
@@ -87,9 +87,9 @@ int main(void)
 	setlinebuf(stdout);
 	while (scanf("%15s %255s", verb, path) == 2) {
 		if (!strcmp(verb, "count"))
-			printf("%ld\n", interrupts_for_1000_opens(path));
+			printf("%ld\n", requests_for_1000_opens(path));
 		else if (!strcmp(verb, "write"))
-			printf("%ld\n", interrupts_for_1000_writes(path));
+			printf("%ld\n", requests_for_1000_writes(path));
 		else if (!strcmp(verb, "capabilities"))
 			printf("%zd\n", capabilities_size(path));
 		else if (!strcmp(verb, "lock"))

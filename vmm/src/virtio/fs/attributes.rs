@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 use std::io;
+use std::os::fd::AsRawFd;
 
 use rustix::fs::{
     self, AtFlags, Gid, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, Uid, XattrFlags,
@@ -83,19 +84,31 @@ impl Host {
     }
 
     pub fn get_xattr(&self, inode: &Inode, name: &CStr, size: u32) -> io::Result<Sized> {
-        let path = self.relative_path_of(inode)?;
+        let path = self.relative_path_of(&inode.fd)?;
         sized(size, |room| {
             let (value, len) = (room.as_mut_ptr().cast(), room.len());
             // SAFETY: the two are C strings, and the length is that of the buffer.
-            unsafe { libc::getxattr(path.as_ptr(), name.as_ptr(), value, len) }
+            unsafe { libc::getxattr(path.as_c_str().as_ptr(), name.as_ptr(), value, len) }
+        })
+    }
+
+    /// Whether `name` in `dir` has the attribute. The name is one component, and is not followed.
+    pub fn has_xattr_at(&self, dir: &Inode, name: &CStr, attribute: &CStr) -> bool {
+        self.relative_path_of(&dir.fd).is_ok_and(|dir| {
+            let path = [dir.as_bytes(), b"/", name.to_bytes()].concat();
+            fs::lgetxattr(path, attribute, &mut [0u8; 0]).is_ok()
         })
     }
 
     pub fn list_xattrs(&self, inode: &Inode, size: u32) -> io::Result<Sized> {
-        let path = self.relative_path_of(inode)?;
+        let path = self.relative_path_of(&inode.fd)?;
         // SAFETY: the path is a C string, and the length is that of the buffer.
         sized(size, |room| unsafe {
-            libc::listxattr(path.as_ptr(), room.as_mut_ptr().cast(), room.len())
+            libc::listxattr(
+                path.as_c_str().as_ptr(),
+                room.as_mut_ptr().cast(),
+                room.len(),
+            )
         })
     }
 
@@ -107,14 +120,23 @@ impl Host {
         flags: u32,
     ) -> io::Result<()> {
         let (path, flags) = (
-            self.relative_path_of(inode)?,
+            self.relative_path_of(&inode.fd)?,
             XattrFlags::from_bits_retain(flags),
         );
         Ok(fs::setxattr(path, name, value, flags)?)
     }
 
     pub fn remove_xattr(&self, inode: &Inode, name: &CStr) -> io::Result<()> {
-        Ok(fs::removexattr(self.relative_path_of(inode)?, name)?)
+        Ok(fs::removexattr(self.relative_path_of(&inode.fd)?, name)?)
+    }
+}
+
+impl Descriptor {
+    pub fn list_xattrs(&self, size: u32) -> io::Result<Sized> {
+        // SAFETY: the length is that of the buffer.
+        sized(size, |room| unsafe {
+            libc::flistxattr(self.as_raw_fd(), room.as_mut_ptr().cast(), room.len())
+        })
     }
 }
 

@@ -1,5 +1,6 @@
 //! Makes a file as the guest's user, so that the host's kernel gives it its owner, group and mode.
 
+use std::cell::Cell;
 use std::io;
 
 use rustix::fs::Mode;
@@ -86,7 +87,7 @@ impl Server {
             restore.uid = Some(self.uid);
         }
         // The host's kernel applies it unless the directory has a default ACL.
-        rustix::process::umask(Mode::from_raw_mode(creator.umask));
+        set_umask(creator.umask);
         make()
     }
 }
@@ -102,6 +103,14 @@ impl Drop for Restore {
         let restored = ids.into_iter().try_for_each(set).and_then(|()| groups());
         // The thread would otherwise serve every later request as this user.
         restored.expect("a thread can take back its real IDs");
+    }
+}
+
+/// It is the thread's own, and nothing else there changes it.
+fn set_umask(mask: u32) {
+    thread_local!(static LAST: Cell<Option<u32>> = const { Cell::new(None) });
+    if LAST.replace(Some(mask)) != Some(mask) {
+        rustix::process::umask(Mode::from_raw_mode(mask));
     }
 }
 

@@ -1,9 +1,10 @@
 //! Close-to-open consistency: whoever opens a file sees the host's latest
 //! contents, yet a file that has not changed stays in the guest's page cache.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::BuildHasher;
 use std::time::{Duration, SystemTime};
 
+use foldhash::quality::FixedState;
 use virtiofsd::fuse::Attr;
 
 /// Timestamps are coarse, so a file that changed this lately could change again
@@ -47,14 +48,6 @@ impl Freshness {
 }
 
 fn digest(attr: &Attr) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    (
-        attr.size,
-        attr.mtime,
-        attr.mtimensec,
-        attr.ctime,
-        attr.ctimensec,
-    )
-        .hash(&mut hasher);
-    hasher.finish() | 1
+    let times = (attr.mtime, attr.mtimensec, attr.ctime, attr.ctimensec);
+    FixedState::default().hash_one((attr.size, times)) | 1
 }

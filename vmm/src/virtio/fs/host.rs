@@ -2,17 +2,20 @@
 //!
 //! A name is only ever one component below a descriptor, and no symbolic link is followed.
 
-use std::ffi::{CStr, CString};
+use std::cell::Cell;
+use std::ffi::CStr;
 use std::fs::File;
 use std::io;
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::fs::{
     AtFlags, CWD, FileType, Mode, OFlags, Statx, StatxAttributes, StatxFlags, openat, statx,
 };
+use rustix::path::DecInt;
 use virtiofsd::fuse::{ATTR_SUBMOUNT, Attr};
 
 use super::errno;
@@ -70,11 +73,15 @@ pub struct Host {
     /// /proc/self/fd. The calls that refuse an `O_PATH` descriptor take its name in there.
     proc_fds: File,
     descriptors: Quota,
+    /// Tells it from any other in this process.
+    serial: u64,
 }
 
 impl Host {
     pub fn new(root: PathBuf, proc_fds: File, max_descriptors: usize) -> Arc<Self> {
+        static SERIALS: AtomicU64 = AtomicU64::new(1);
         Arc::new(Self {
+            serial: SERIALS.fetch_add(1, Relaxed),
             root,
             proc_fds,
             descriptors: Quota::new(max_descriptors),
@@ -111,17 +118,23 @@ impl Host {
 
     /// Holds the file that `file` has open, whatever has become of its name.
     pub fn hold(&self, file: &Descriptor) -> io::Result<(Inode, Attr)> {
-        Inode::of(self.open_at(&self.proc_fds, &file.name(), OFlags::PATH)?)
+        Inode::of(self.open_at(&self.proc_fds, file.name().as_c_str(), OFlags::PATH)?)
     }
 
     /// Opens only regular files and directories. Any other could block, or reach a device.
     pub fn open(&self, inode: &Inode, flags: OFlags) -> io::Result<Descriptor> {
         match inode.kind {
             FileType::RegularFile | FileType::Directory => {
-                self.open_at(&self.proc_fds, &inode.fd.name(), flags)
+                self.open_at(&self.proc_fds, inode.fd.name().as_c_str(), flags)
             }
             _ => Err(errno(libc::EBADF)),
         }
+    }
+
+    /// For listing. That is shorter than the way through /proc, but needs the right to search it too.
+    pub fn open_directory(&self, inode: &Inode) -> io::Result<Descriptor> {
+        (self.open_at(&inode.fd, c".", OFlags::DIRECTORY))
+            .or_else(|_| self.open(inode, OFlags::DIRECTORY))
     }
 
     /// Without a name, the new file has none until it is linked.
@@ -140,14 +153,18 @@ impl Host {
     }
 
     /// A directory and a name that lead to the inode itself, even if that is a symbolic link.
-    pub fn path_of(&self, inode: &Inode) -> (&File, CString) {
+    pub fn path_of(&self, inode: &Inode) -> (&File, DecInt) {
         (&self.proc_fds, inode.fd.name())
     }
 
     /// The same, for a call that takes no directory. The thread's working directory is its own.
-    pub fn relative_path_of(&self, inode: &Inode) -> io::Result<CString> {
-        rustix::process::fchdir(&self.proc_fds)?;
-        Ok(inode.fd.name())
+    pub fn relative_path_of(&self, file: &Descriptor) -> io::Result<DecInt> {
+        thread_local!(static ENTERED: Cell<u64> = const { Cell::new(0) });
+        if ENTERED.get() != self.serial {
+            rustix::process::fchdir(&self.proc_fds)?;
+            ENTERED.set(self.serial);
+        }
+        Ok(file.name())
     }
 }
 
@@ -159,8 +176,8 @@ impl Descriptor {
         os_result(unsafe { libc::close(copy.into_raw_fd()) }).map(drop)
     }
 
-    fn name(&self) -> CString {
-        CString::new(self.file.as_raw_fd().to_string()).unwrap_or_default()
+    fn name(&self) -> DecInt {
+        DecInt::from_fd(&self.file)
     }
 }
 
@@ -189,6 +206,15 @@ impl Inode {
             flags: self.flags_of(child),
             ..attr(&status)
         })
+    }
+
+    /// What `name` in this directory leads to, if that is a regular file with no other name.
+    pub fn plain_file(&self, name: &CStr) -> io::Result<Option<(Identity, Attr)>> {
+        let status = examine(&self.fd, name)?;
+        let is_plain = FileType::from_raw_mode(status.stx_mode.into()).is_file()
+            && status.stx_nlink == 1
+            && status.stx_mnt_id == self.identity.place.2;
+        Ok(is_plain.then(|| (identity(&status), attr(&status))))
     }
 
     /// The guest gives another mount a device number of its own, so that inode numbers cannot clash.

@@ -9,9 +9,11 @@ mod jobs;
 mod lock_port;
 mod locks;
 mod mounts;
+mod muting;
 mod nodes;
 mod pacing;
 mod quota;
+mod request_port;
 mod requests;
 mod resolve;
 mod service;
@@ -40,7 +42,9 @@ pub use self::jobs::THREADS as FILE_THREADS;
 use self::jobs::{Job, JobQueue, Posted};
 pub use self::lock_port::LockPort;
 use self::mounts::Mounts;
+use self::muting::Muting;
 use self::pacing::Pacing;
+pub use self::request_port::RequestPort;
 use self::requests::Requests;
 use self::service::Service;
 use self::session::FsState;
@@ -96,6 +100,7 @@ pub struct Fs {
     service: Arc<Service>,
     pub coherence: Arc<Coherence>,
     pacing: Pacing,
+    muting: Arc<Muting>,
     /// These wait for a pass, since a paused VM's memory must not change.
     have_mounts_changed: bool,
     have_files_changed: bool,
@@ -162,6 +167,7 @@ impl Fs {
         Ok(Self {
             tag,
             service,
+            muting: Muting::new(watcher.clone(), coherence.clone()),
             coherence,
             pacing,
             have_mounts_changed: false,
@@ -180,13 +186,19 @@ impl Fs {
         LockPort(self.service.clone())
     }
 
+    /// The guest is told of the port only if this has been called.
+    pub fn request_port(&self) -> RequestPort {
+        RequestPort::new(self.service.clone(), self.muting.clone())
+    }
+
     fn speaks_fuse(&self) -> bool {
         self.coherence.page.address().is_none()
     }
 
     /// Taking no more than one leaves the guest's kicks off while it is answered.
     fn next_job(&mut self, queues: &mut Queues) -> Result<Option<Job>, Fault> {
-        if self.pacing.is_due(&self.coherence) || self.service.xlibos.has_chores() {
+        let is_due = self.pacing.is_due(&self.coherence, self.muting.is_muted());
+        if is_due || self.service.xlibos.has_chores() {
             return Ok(Some(Job::CatchUp));
         }
         if let Some(job) = self.jobs.take_released() {
@@ -269,7 +281,10 @@ impl Device for Fs {
                 self.have_mounts_changed = true;
             }
             FILES_CHANGED => self.have_files_changed = true,
-            _ => self.pacing.expire(),
+            _ => {
+                self.pacing.expire();
+                self.muting.end();
+            }
         }
     }
 

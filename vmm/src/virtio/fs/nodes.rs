@@ -87,6 +87,9 @@ pub struct Node {
     /// Since it joined the idle ones, or last came to their front.
     #[serde(skip)]
     was_used: bool,
+    /// How often the guest has been told of it without a watch, since it was last live.
+    #[serde(skip)]
+    glances: u8,
     #[serde(skip)]
     pub freshness: Freshness,
     #[serde(skip)]
@@ -104,6 +107,14 @@ impl Node {
 
     pub fn count_lookup(&mut self) {
         self.lookups = self.lookups.saturating_add(1);
+    }
+
+    /// Notes attributes that were read by its name. None if they are another file's.
+    pub fn glance(&mut self, attr: &Attr) -> Option<()> {
+        self.is(attr).then(|| {
+            self.tell(attr);
+            self.glances = self.glances.saturating_add(1);
+        })
     }
 
     /// Notes attributes on their way to the guest.
@@ -196,6 +207,26 @@ impl Nodes {
         found
     }
 
+    /// Whether it is on a local file system, and so is each directory by which it would be found.
+    pub fn is_local(&mut self, mut id: u64) -> bool {
+        for _ in 0..MAX_DEPTH {
+            let is_local = |known: FileSystem| known.sharing != Sharing::Remote;
+            let is_local = self.file_system_of(id).is_some_and(is_local);
+            match self.nodes.get(&id).map(|node| (&node.inode, node.parent())) {
+                Some((Some(_), _)) => return is_local,
+                Some((None, Some(parent))) if is_local => id = parent,
+                _ => break,
+            }
+        }
+        false
+    }
+
+    /// None for a live node.
+    pub fn glances_at(&self, id: u64) -> Option<u8> {
+        let node = self.nodes.get(&id)?;
+        node.inode.is_none().then_some(node.glances)
+    }
+
     /// Makes a node live, with what its name leads to.
     pub fn revive(&mut self, id: u64, inode: Inode, attr: &Attr) -> io::Result<()> {
         let holder = self.live.get(&inode.identity).copied();
@@ -213,7 +244,7 @@ impl Nodes {
     fn make_live(&mut self, id: u64, inode: Inode) -> io::Result<()> {
         let node = self.get(id)?;
         // Its name may lead into another mount by now.
-        node.file_system = None;
+        (node.file_system, node.glances) = (None, 0);
         let identity = node.inode.insert(inode.into()).identity;
         self.live.insert(identity, id);
         self.touch(id);
@@ -273,23 +304,9 @@ impl Nodes {
             self.touch(id);
             id
         } else {
-            let evicted = |id: &u64| {
-                let node = self.nodes.get(id);
-                node.is_some_and(|node| node.inode.is_none() && node.is(attr))
-            };
             let known = name.filter(|_| number.is_none());
-            let id = match known
-                .and_then(|name| self.named(parent, name))
-                .filter(evicted)
-            {
-                Some(id) => id,
-                None if self.nodes.len() >= self.max_nodes => return Err(errno(libc::ENFILE)),
-                None => {
-                    let id = number.unwrap_or_else(|| self.new_number(inode.kind));
-                    self.nodes.insert(id, Box::default());
-                    id
-                }
-            };
+            let known = known.and_then(|name| self.evicted(parent, name, attr));
+            let id = known.map_or_else(|| self.add(number, inode.kind), Ok)?;
             self.make_live(id, inode)?;
             id
         };
@@ -303,6 +320,42 @@ impl Nodes {
         Ok(id)
     }
 
+    /// The same for a regular file that gets no descriptor. None if it has one.
+    pub fn enter_unopened(
+        &mut self,
+        parent: u64,
+        name: &CStr,
+        identity: Identity,
+        attr: &Attr,
+    ) -> Option<u64> {
+        let file_system = self.file_system_of(parent);
+        (!self.live.contains_key(&identity)).then_some(())?;
+        let known = self.evicted(parent, name, attr);
+        let id = known.or_else(|| self.add(None, FileType::RegularFile).ok())?;
+        let node = self.get(id).ok()?;
+        node.count_lookup();
+        node.tell(attr);
+        (node.file_system, node.glances) = (file_system, node.glances.saturating_add(1));
+        self.place(id, parent, name);
+        Some(id)
+    }
+
+    fn evicted(&self, parent: u64, name: &CStr, attr: &Attr) -> Option<u64> {
+        self.named(parent, name).filter(|id| {
+            let node = self.nodes.get(id);
+            node.is_some_and(|node| node.inode.is_none() && node.is(attr))
+        })
+    }
+
+    fn add(&mut self, number: Option<u64>, kind: FileType) -> io::Result<u64> {
+        if self.nodes.len() >= self.max_nodes {
+            return Err(errno(libc::ENFILE));
+        }
+        let id = number.unwrap_or_else(|| self.new_number(kind));
+        self.nodes.insert(id, Box::default());
+        Ok(id)
+    }
+
     /// Directories get even ones, and so slots of their own in the guest's page. What happens to a
     /// file then costs no name its lease.
     fn new_number(&mut self, kind: FileType) -> u64 {
@@ -311,7 +364,7 @@ impl Nodes {
         self.next_id
     }
 
-    fn named(&self, parent: u64, name: &CStr) -> Option<u64> {
+    pub fn named(&self, parent: u64, name: &CStr) -> Option<u64> {
         self.named
             .get(&(parent, self.hasher.hash_one(name)))
             .copied()

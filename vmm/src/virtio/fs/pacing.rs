@@ -34,7 +34,8 @@ impl Pacing {
         self.has_expired = true;
     }
 
-    pub fn is_due(&mut self, Coherence { page, queue, .. }: &Coherence) -> bool {
+    /// `needs_tick` has the timer run whatever the queue holds.
+    pub fn is_due(&mut self, Coherence { page, queue, .. }: &Coherence, needs_tick: bool) -> bool {
         let has_expired = mem::take(&mut self.has_expired);
         if has_expired
             && self.running_since.take() == Some(queue.tail())
@@ -46,7 +47,7 @@ impl Pacing {
         let is_pending = queue.pending().is_some();
         let mut is_due = queue.take_hurry() || has_expired;
         if self.running_since.is_none()
-            && (is_pending || page.get(IS_AWAKE).is_some_and(|is| is != 0))
+            && (needs_tick || is_pending || page.get(IS_AWAKE).is_some_and(|is| is != 0))
         {
             // Setting a timer fails only for a bad time. Without one, nothing waits.
             match self.timer.reset(PERIOD, None) {

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, RwLock};
 
 use vhost_user_backend::bitmap::BitmapMmapRegion;
 use virtio_queue::desc::split::Descriptor;
@@ -40,6 +40,8 @@ pub const OPEN_AGAIN: u32 = 0x5802;
 pub struct Service {
     pub requests: Requests,
     pub xlibos: xlibos::Server,
+    /// The file threads share it. A vCPU's thread answers only if it can have it alone.
+    pub turn: RwLock<()>,
     server: Server<Requests>,
     for_listings: Server<Requests>,
     /// The guest's memory, as the type that virtiofsd takes.
@@ -68,6 +70,7 @@ impl Service {
             for_listings: Server::new(requests.for_listings()),
             requests,
             xlibos,
+            turn: RwLock::default(),
             view: GuestMemoryMmap::from_regions(regions).map_err(io::Error::other)?,
             memory: memory.clone(),
         }))
@@ -76,6 +79,7 @@ impl Service {
     /// Returns the length of the reply. The descriptors are read afresh here, so
     /// nothing that was learnt of them before may be relied on.
     pub fn answer(&self, job: &Job) -> Result<usize, Fault> {
+        let _shared = self.turn.read();
         match job {
             Job::Request(request) if wire::op::ALL.contains(&request.opcode) => {
                 let head = request.chain.head_index();

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{io, mem};
 
+use foldhash::HashMap;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use virtiofsd::filesystem::{Context, FsOptions, OpenOptions};
@@ -37,7 +38,7 @@ pub struct Tables {
     locks: BTreeMap<u64, Arc<Mutex<Locks>>>,
     /// Locks that the guest believes it has, and that have yet to be taken on the host.
     owed: Vec<Request>,
-    handles: BTreeMap<u64, Handle>,
+    handles: HashMap<u64, Handle>,
     next_handle: u64,
     /// What the guest's kernel can do, once it has mounted the share.
     capable: Option<FsOptions>,
@@ -111,7 +112,7 @@ impl Session {
                 nodes: Nodes::new(limits.nodes, limits.idle_descriptors, watches.clone()),
                 locks: BTreeMap::new(),
                 owed: Vec::new(),
-                handles: BTreeMap::new(),
+                handles: HashMap::default(),
                 next_handle: 0,
                 capable: None,
                 retrying: VecDeque::new(),
@@ -342,15 +343,15 @@ impl Session {
         let open = Vec::from_iter(self.tables().handles.values().map(|handle| handle.node));
         self.check_names(open.into_iter().filter(|node| !deleted.contains(node)))?;
         let (held, tables) = (self.held_locks(), self.tables());
-        let handles = || tables.handles.iter();
+        let handles = tables.handles.iter();
+        let mut handles = Vec::from_iter(handles.map(|(&id, open)| (id, open.node, open.flags)));
+        handles.sort_unstable();
         Ok(FsState {
             capable: tables.capable.map(|capable| capable.bits()),
             nodes: tables.nodes.save(),
             next_handle: tables.next_handle,
             locks: [held, tables.owed.clone()].concat(),
-            handles: handles()
-                .map(|(&id, handle)| (id, handle.node, handle.flags))
-                .collect(),
+            handles,
         })
     }
 

@@ -5,7 +5,8 @@
 //! not reported to its directory. inotify does not say who made a change. So the server announces
 //! its own in a [`Window`], and the events that match are dropped.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
 use std::ffi::CStr;
 use std::hash::BuildHasher;
 use std::mem::{self, MaybeUninit};
@@ -21,7 +22,7 @@ use rustix::io::Errno;
 use smallvec::SmallVec;
 use vmm_sys_util::eventfd::EventFd;
 
-use super::page::{self, CLOCK, Page, SLOTS};
+use super::page::{self, CLOCK, GLANCE, Page, SLOTS};
 use super::subscriptions::Subscriptions;
 use crate::dax::DaxWindow;
 use crate::sync::{lock, ring};
@@ -62,15 +63,18 @@ struct Table {
     clock: u64,
     max_watches: usize,
     /// One inode is several nodes if it is in several mounts.
-    nodes: BTreeMap<i32, SmallVec<[u64; 1]>>,
+    nodes: HashMap<i32, SmallVec<[u64; 1]>>,
     watches: HashMap<u64, Watch>,
     /// How many of those are of directories.
     directories: usize,
-    /// Linux numbers watches in rising order, so those from here on are the oldest.
-    next_to_drop: i32,
+    /// The descriptors, with the next to make way first. Some have ended already.
+    by_age: VecDeque<i32>,
     /// The hash of each change of a name that is expected, and its window.
     own_names: VecDeque<(u64, u64)>,
     subscriptions: Subscriptions,
+    glances: u64,
+    /// The guest may still be relying on the last.
+    has_glance: bool,
 }
 
 struct Watch {
@@ -94,6 +98,10 @@ pub struct Status {
 }
 
 impl Table {
+    fn dropped_at_once(&self) -> usize {
+        MAX_DROPPED.min(self.max_watches / 8)
+    }
+
     fn remove(&mut self, node: u64) -> Option<Watch> {
         let watch = self.watches.remove(&node)?;
         self.directories -= usize::from(watch.is_directory);
@@ -214,10 +222,15 @@ impl Watches {
             return Some(());
         }
         let nodes = table.nodes.entry(descriptor).or_default();
-        if !nodes.is_empty() {
+        if nodes.is_empty() {
+            table.by_age.push_back(descriptor);
+        } else {
             self.count(&mut table.clock, nodes.iter().copied());
         }
         nodes.push(node);
+        if table.by_age.len() > 2 * table.nodes.len() {
+            table.by_age.retain(|old| table.nodes.contains_key(old));
+        }
         let status = Status {
             quiet_since: if is_new { 0 } else { table.clock },
             is_the_guests: is_new,
@@ -235,7 +248,7 @@ impl Watches {
         table.directories += usize::from(is_directory);
         if table.watches.len() > table.max_watches {
             self.drop_oldest(table, Some(descriptor));
-            for _ in 1..MAX_DROPPED.min(table.max_watches / 8) {
+            for _ in 1..table.dropped_at_once() {
                 self.drop_oldest(table, None);
             }
         }
@@ -243,22 +256,31 @@ impl Watches {
     }
 
     fn drop_oldest(&self, table: &mut Table, newest: Option<i32>) {
-        let is_mapped = |node: &u64| self.dax.as_ref().is_some_and(|dax| dax.has(*node));
         // One directory's watch keeps all of its names.
         let keeps_directories = table.directories <= table.watches.len() / 2;
-        let is_needed = |node: &u64| {
-            (keeps_directories && table.watches[node].is_directory)
-                || table.subscriptions.nodes.contains(node)
-                || is_mapped(node)
+        let is_needed = |table: &Table, node: u64| {
+            (keeps_directories && table.watches[&node].is_directory)
+                || self.is_relied_on(table, node)
         };
-        let (older, newer) = (table.next_to_drop.., ..table.next_to_drop);
-        let mut all = table.nodes.range(older).chain(table.nodes.range(newer));
-        let found = all.find(|(_, nodes)| !nodes.iter().any(is_needed));
-        if let Some(descriptor) = found.map(|found| *found.0).or(newest) {
-            table.next_to_drop = descriptor;
+        let found = (0..table.by_age.len()).find_map(|_| {
+            let descriptor = table.by_age.pop_front()?;
+            let nodes = table.nodes.get(&descriptor)?;
+            if nodes.iter().any(|&node| is_needed(table, node)) {
+                table.by_age.push_back(descriptor);
+                return None;
+            }
+            Some(descriptor)
+        });
+        if let Some(descriptor) = found.or(newest) {
             self.unwatch(descriptor);
             self.lose(table, descriptor);
         }
+    }
+
+    /// By more than the guest's cache.
+    fn is_relied_on(&self, table: &Table, node: u64) -> bool {
+        table.subscriptions.nodes.contains(&node)
+            || self.dax.as_ref().is_some_and(|dax| dax.has(node))
     }
 
     fn lose(&self, table: &mut Table, descriptor: i32) {
@@ -280,15 +302,55 @@ impl Watches {
     /// The guest has forgotten the node.
     pub fn remove(&self, node: u64) {
         let table = &mut *lock(&self.table);
-        table.subscriptions.remove(node);
+        if !table.subscriptions.nodes.is_empty() {
+            table.subscriptions.remove(node);
+        }
+        self.end_quietly(table, node);
+    }
+
+    /// The guest no longer trusts what it knows of the node.
+    pub fn forgo(&self, node: u64) {
+        let table = &mut *lock(&self.table);
+        if !self.is_relied_on(table, node) {
+            self.end_quietly(table, node);
+        }
+    }
+
+    fn end_quietly(&self, table: &mut Table, node: u64) {
         if let Some(Watch { descriptor, .. }) = table.remove(node)
-            && let Some(nodes) = table.nodes.get_mut(&descriptor)
+            && let Entry::Occupied(mut nodes) = table.nodes.entry(descriptor)
         {
-            nodes.retain(|other| *other != node);
-            if nodes.is_empty() {
-                table.nodes.remove(&descriptor);
+            if nodes.get().len() > 1 {
+                nodes.get_mut().retain(|other| *other != node);
+            } else {
+                nodes.remove();
                 self.unwatch(descriptor);
             }
+        }
+    }
+
+    /// Whether a few more watches would end older ones.
+    pub fn is_crowded(&self) -> bool {
+        let table = lock(&self.table);
+        table.watches.len() + table.dropped_at_once() >= table.max_watches
+    }
+
+    /// What is read from now on of a file without a watch holds while the page has the number that
+    /// this returns.
+    pub fn begin_glance(&self) -> u64 {
+        let table = &mut *lock(&self.table);
+        (table.glances, table.has_glance) = (table.glances + 1, true);
+        self.page.set(GLANCE, table.glances);
+        table.glances
+    }
+
+    pub fn end_glance(&self) {
+        self.void_glance(&mut lock(&self.table));
+    }
+
+    fn void_glance(&self, table: &mut Table) {
+        if mem::take(&mut table.has_glance) {
+            self.page.set(GLANCE, 0);
         }
     }
 
@@ -304,6 +366,10 @@ impl Watches {
         Ok(())
     }
 
+    pub fn has_subscribers(&self) -> bool {
+        !lock(&self.table).subscriptions.nodes.is_empty()
+    }
+
     pub fn subscribed(&self) -> Vec<u64> {
         Vec::from_iter(lock(&self.table).subscriptions.nodes.iter().copied())
     }
@@ -316,10 +382,12 @@ impl Watches {
         lock(&self.table).subscriptions.take(room)
     }
 
-    /// Counts every change that the host has finished. Any thread may call this: it never waits for
-    /// a file system.
+    /// Counts every change that the host has finished, and ends a glance. Any thread may call this:
+    /// it never waits for a file system.
     pub fn catch_up(&self) {
-        self.read_events(&mut lock(&self.table));
+        let table = &mut *lock(&self.table);
+        self.void_glance(table);
+        self.read_events(table);
     }
 
     fn read_events(&self, table: &mut Table) {
@@ -347,7 +415,8 @@ impl Watches {
             } else if event.events().contains(Kind::IGNORED) {
                 self.lose(table, event.wd());
             } else if is_of_interest(table, &event) {
-                for node in table.nodes.get(&event.wd()).cloned().unwrap_or_default() {
+                let nodes = table.nodes.get(&event.wd()).map_or(&[][..], |nodes| nodes);
+                for &node in &SmallVec::<[u64; 1]>::from_slice(nodes) {
                     offered = self.hear(table, node, &event, offered);
                 }
             }
@@ -399,6 +468,7 @@ impl Watches {
         Window {
             watches: self,
             number: None,
+            has_caught_up: false,
             nodes: SmallVec::new(),
         }
     }
@@ -421,21 +491,28 @@ pub struct Window<'a> {
     watches: &'a Watches,
     /// Once it has opened.
     number: Option<u64>,
+    has_caught_up: bool,
     nodes: SmallVec<[u64; 4]>,
 }
 
 impl Window<'_> {
-    /// The events so far are those of others.
-    fn open(&mut self, table: &mut Table) -> u64 {
-        *self.number.get_or_insert_with(|| {
-            self.watches.read_events(table);
-            self.watches.windows.fetch_add(1, Relaxed)
-        })
+    /// One that has opened reads the events as it closes.
+    pub fn open(&mut self) -> u64 {
+        let next = || self.watches.windows.fetch_add(1, Relaxed);
+        *self.number.get_or_insert_with(next)
     }
 
     pub fn expect(&mut self, node: u64, kinds: Kind) {
         let table = &mut *lock(&self.watches.table);
-        self.open(table);
+        if !self.has_caught_up {
+            if !table.watches.contains_key(&node) {
+                return;
+            }
+            // The events so far are those of others.
+            self.watches.read_events(table);
+            self.has_caught_up = true;
+            self.open();
+        }
         if let Some(watch) = table.watches.get_mut(&node) {
             if watch.own_changes.is_empty() {
                 self.nodes.push(node);
@@ -445,18 +522,22 @@ impl Window<'_> {
     }
 
     /// Makes a change that raises one event for each of `changes`: a directory, a kind and a name.
+    /// If another's like event is taken for it, then its own is counted instead.
     pub fn change_names<T, E>(
         &mut self,
         changes: &[(u64, Kind, &CStr)],
         change: impl FnOnce() -> Result<T, E>,
     ) -> Result<T, E> {
-        let hashed =
-            || (changes.iter()).map(|&(dir, kind, name)| (dir, name_change(dir, kind, name)));
         let mut table = lock(&self.watches.table);
-        let number = self.open(&mut table);
-        let is_watched = |(dir, _): &(u64, u64)| table.watches.contains_key(dir);
-        let expected: SmallVec<[_; 4]> = hashed().filter(is_watched).collect();
-        (table.own_names).extend(expected.iter().map(|&(_, hash)| (hash, number)));
+        let number = self.open();
+        let mut expected = SmallVec::<[_; 4]>::new();
+        for &(dir, kind, name) in changes {
+            if table.watches.contains_key(&dir) {
+                let hash = name_change(dir, kind, name);
+                table.own_names.push_back((hash, number));
+                expected.push((dir, hash));
+            }
+        }
         drop(table);
         change().inspect_err(|_| {
             for (dir, hash) in expected {

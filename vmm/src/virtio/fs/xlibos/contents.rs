@@ -40,7 +40,7 @@ impl Call<'_, '_> {
             let count = self.input.write_at(&*file, at)? as u64;
             (self.reply.value, end) = (self.reply.value + count, end + count);
             // The guest cannot ask for the rest of a queued write, nor hear why it was short.
-            match (self.is_queued && self.input.len() > 0, count) {
+            match (self.is_queued() && self.input.len() > 0, count) {
                 (false, _) => break,
                 (true, 0) => return Err(errno(libc::EIO)),
                 (true, _) => {}

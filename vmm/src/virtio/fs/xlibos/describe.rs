@@ -13,6 +13,7 @@ use super::{Call, Server};
 use crate::virtio::fs::TRUST;
 use crate::virtio::fs::attributes::Sized;
 use crate::virtio::fs::freshness::SETTLING;
+use crate::virtio::fs::host::Descriptor;
 use crate::virtio::fs::nodes::{FileSystem, Sharing};
 use crate::virtio::fs::resolve::Pinned;
 
@@ -67,29 +68,43 @@ impl Server {
         Ok(found)
     }
 
-    /// Says whether a watch has begun only now.
-    pub(super) fn watch(&self, file: &Pinned, is_new: bool) -> io::Result<bool> {
+    /// Says whether a watch has begun only now. A new file's writer, `open`, is quicker to find in
+    /// /proc than its node's descriptor, because writers reuse one number.
+    pub(super) fn watch(
+        &self,
+        file: &Pinned,
+        open: Option<&Descriptor>,
+        is_new: bool,
+    ) -> io::Result<bool> {
         let watches = &self.coherence.watches;
         if watches.inotify.is_none() || self.file_system_of(file)?.sharing == Sharing::Remote {
             return Ok(false);
         }
-        let path = self.requests.session.host.relative_path_of(file)?;
+        let path = (self.requests.session.host).relative_path_of(open.unwrap_or(&file.fd))?;
         let is_directory = file.kind == FileType::Directory;
-        Ok(watches.add(file.id, &path, is_directory, is_new).is_some())
+        Ok((watches.add(file.id, path.as_c_str(), is_directory, is_new)).is_some())
     }
 
     pub(super) fn subscribe(&self, node: u64) -> io::Result<()> {
         let (session, watches) = (&self.requests.session, &self.coherence.watches);
         let file = session.resolve(node)?;
         // Where the host's changes cannot be heard, the guest's own still raise events.
-        if watches.status(node).is_none() && !self.watch(&file, false)? {
+        if watches.status(node).is_none() && !self.watch(&file, None, false)? {
             return Ok(());
         }
-        Ok(watches.subscribe(node, &session.host.relative_path_of(&file)?)?)
+        let path = session.host.relative_path_of(&file.fd)?;
+        Ok(watches.subscribe(node, path.as_c_str())?)
     }
+}
 
+impl Call<'_, '_> {
     fn xattr_flags(&self, file: &Pinned, file_system: FileSystem) -> u32 {
-        let names = match self.requests.session.host.list_xattrs(file, 512) {
+        const ROOM: u32 = 512;
+        let listed = match &self.made {
+            Some(open) => open.list_xattrs(ROOM),
+            None => self.session.host.list_xattrs(file, ROOM),
+        };
+        let names = match listed {
             Ok(Sized::Bytes(names)) => names,
             Err(error) if is_unsupported(&error) => return is::XATTRS_KNOWN | is::PLAIN,
             _ => return is::XATTRS_KNOWN,
@@ -100,23 +115,15 @@ impl Server {
         let is_bare = names.is_empty() && !file_system.refuses_user_xattrs;
         is::XATTRS_KNOWN | flag(is::PLAIN, is_plain) | flag(is::BARE, is_bare)
     }
-}
 
-fn is_unsupported(error: &io::Error) -> bool {
-    error.raw_os_error() == Some(libc::EOPNOTSUPP)
-}
-
-fn flag(flag: u32, is_set: bool) -> u32 {
-    if is_set { flag } else { 0 }
-}
-
-impl Call<'_, '_> {
     pub(super) fn getattr(&mut self) -> io::Result<()> {
         let node = self.request.node;
-        let described = self.session.resolve(node).and_then(|file| {
+        let describe = || {
+            let file = self.session.resolve(node)?;
             let attr = self.session.verify(&file)?;
             self.describe(&file, attr.map_or_else(|| file.attr(), Ok)?, false)
-        });
+        };
+        let described = self.glance_at_node().map_or_else(describe, Ok);
         self.reply.attr = described.inspect_err(|_| {
             self.reply.attr.late_error = self.server.failures.take(node);
         })?;
@@ -137,19 +144,18 @@ impl Call<'_, '_> {
         let is_mount = attr.flags & ATTR_SUBMOUNT != 0;
         let file_system = server.file_system_of(file)?;
         let (sharing, mut status) = (file_system.sharing, watches.status(file.id));
-        if status.is_none() && server.watch(file, is_new)? {
+        if status.is_none() && server.watch(file, self.made.as_deref(), is_new)? {
             (attr, status) = (file.attr()?, watches.status(file.id));
         }
         if !is_new || is_device(self.request.mode) {
             self.session.host.show_device(file, &mut attr);
         }
-        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let lease = match status {
             Some(status) if !status.is_contended => match (sharing, file.kind) {
                 (Sharing::Private, _) => u32::MAX.into(),
-                (_, FileType::RegularFile) if !status.is_the_guests => {
-                    (now.saturating_sub(attr.mtime)).clamp(TRUST.as_secs(), LONGEST_TRUST.as_secs())
-                }
+                (_, FileType::RegularFile) if !status.is_the_guests => (now()
+                    .saturating_sub(attr.mtime))
+                .clamp(TRUST.as_secs(), LONGEST_TRUST.as_secs()),
                 _ => LONGEST_TRUST.as_secs(),
             },
             _ => TRUST.as_secs(),
@@ -162,23 +168,29 @@ impl Call<'_, '_> {
             && (file.kind == FileType::Directory || !file.is_mount_root)
             && can_be_found();
         let xattrs = (self.request.has(ask::WITH_XATTRS) || is_new)
-            .then(|| server.xattr_flags(file, file_system));
+            .then(|| self.xattr_flags(file, file_system));
         let flags = flag(is::MOUNT, is_mount)
             | flag(is::LOCAL, sharing != Sharing::Remote)
             | flag(is::WATCHED, status.is_some())
             | flag(is::QUEUEABLE, is_queueable)
             | flag(is::PRIVATE, sharing == Sharing::Private)
-            | flag(
-                is::RECENT,
-                now.saturating_sub(SETTLING.as_secs()) < attr.ctime,
-            )
+            | flag(is::RECENT, is_recent(&attr))
             | xattrs.unwrap_or(0);
         Ok(wire::Attr {
-            node: file.id,
+            quiet_since: status.map_or(u64::MAX, |status| status.quiet_since),
+            flags,
+            lease: lease as u32,
+            ..self.plain_description(file.id, &attr)
+        })
+    }
+
+    /// With nothing that the guest may rely on.
+    pub(super) fn plain_description(&self, node: u64, attr: &Attr) -> wire::Attr {
+        wire::Attr {
+            node,
             ino: attr.ino,
             size: attr.size,
             blocks: attr.blocks,
-            quiet_since: status.map_or(u64::MAX, |status| status.quiet_since),
             seconds: [attr.atime, attr.mtime, attr.ctime],
             nanoseconds: [attr.atimensec, attr.mtimensec, attr.ctimensec],
             mode: attr.mode,
@@ -187,9 +199,24 @@ impl Call<'_, '_> {
             gid: attr.gid.into_inner(),
             rdev: attr.rdev,
             blksize: attr.blksize,
-            flags,
-            lease: lease as u32,
-            late_error: server.failures.take(file.id),
-        })
+            late_error: self.server.failures.take(node),
+            ..wire::Attr::default()
+        }
     }
+}
+
+fn is_unsupported(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EOPNOTSUPP)
+}
+
+pub fn flag(flag: u32, is_set: bool) -> u32 {
+    if is_set { flag } else { 0 }
+}
+
+pub fn is_recent(attr: &Attr) -> bool {
+    now().saturating_sub(SETTLING.as_secs()) < attr.ctime
+}
+
+fn now() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }

@@ -103,7 +103,7 @@ impl Call<'_, '_> {
             self.window.expect(node, Kind::CLOSE_WRITE);
             server.open_hold(node, FOR_WRITING)?;
         }
-        let rest = match (self.request.has(FOR_READING), self.is_queued) {
+        let rest = match (self.request.has(FOR_READING), self.is_queued()) {
             (false, _) => Ok(()),
             // A network file system makes its cache true at each open.
             (true, false) => server.open_hold(node, FOR_READING),
@@ -113,7 +113,7 @@ impl Call<'_, '_> {
             }),
         };
         let rest = rest.and_then(|()| {
-            if !self.is_queued {
+            if !self.is_queued() {
                 self.reply.attr = self.describe(&file, file.attr()?, false)?;
             }
             Ok(())

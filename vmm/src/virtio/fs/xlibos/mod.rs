@@ -5,8 +5,10 @@ mod contents;
 mod deleted;
 mod describe;
 mod failures;
+mod glance;
 mod holds;
 mod names;
+mod port;
 mod programs;
 mod queued;
 mod saved;
@@ -15,9 +17,11 @@ pub mod wire;
 
 use std::ffi::CStr;
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use rustix::fs::inotify::ReadFlags as Kind;
+use smallvec::SmallVec;
 use virtiofsd::filesystem::{
     Context, Extensions, FileSystem, FsOptions, SetattrValid, SetxattrFlags,
 };
@@ -30,8 +34,10 @@ use self::holds::Holds;
 pub use self::saved::ClientState;
 use self::wire::{REQUEST_LEN, Reply, Request, ask, op};
 use super::attributes::Sized;
+use super::coherence::page::HAS_PORT;
 use super::coherence::{Coherence, Ring, Window};
 use super::errno;
+use super::host::Descriptor;
 use super::requests::Requests;
 use super::session::Session;
 use crate::sync::lock;
@@ -42,6 +48,8 @@ use crate::virtio::chain::Chain;
 /// A name and a link's target.
 const MAX_PARTS: usize = 8192;
 const MAX_XATTR: usize = 64 << 10;
+
+type Parts = SmallVec<[u8; 64]>;
 
 pub struct Server {
     requests: Requests,
@@ -54,6 +62,16 @@ pub struct Server {
     /// Subscriptions of a restored guest, which only a file thread can take up.
     owed: Mutex<Vec<u64>>,
     survey: Mutex<Survey>,
+    has_port: AtomicBool,
+}
+
+/// How a request has come.
+#[derive(Clone, Copy, PartialEq)]
+enum Route {
+    Virtqueue,
+    Port,
+    /// Nobody waits for it.
+    Queue,
 }
 
 /// One request, while it is carried out.
@@ -66,7 +84,9 @@ struct Call<'a, 'w> {
     parts: &'a [u8],
     input: Buffers<'w>,
     output: Buffers<'w>,
-    is_queued: bool,
+    route: Route,
+    /// The regular file that it has made, which is cheaper to ask than its node.
+    made: Option<Arc<Descriptor>>,
     reply: Reply,
 }
 
@@ -82,20 +102,35 @@ impl Server {
             applying: Mutex::default(),
             owed: Mutex::default(),
             survey: Mutex::default(),
+            has_port: AtomicBool::new(false),
         }
     }
 
     /// Returns the length of the reply.
     pub fn answer<'w>(&'w self, chain: Chain<'w>) -> Result<usize, Fault> {
         self.apply_queue()?;
-        let (mut input, mut output) = (chain.readable, chain.writable);
-        let mut request = Request::default();
+        let (mut input, mut request) = (chain.readable, Request::default());
         input.read(request.as_mut_slice());
         let parts = read_parts(&request, &mut input)?;
+        self.reply(Route::Virtqueue, request, &parts, input, chain.writable)
+    }
+
+    fn reply<'w>(
+        &'w self,
+        route: Route,
+        request: Request,
+        parts: &[u8],
+        input: Buffers<'w>,
+        mut output: Buffers<'w>,
+    ) -> Result<usize, Fault> {
         let (mut front, room) = (output.split_front(size_of::<Reply>())?, output.len());
         let mut window = self.coherence.watches.window();
-        let mut call = self.call(&mut window, request, &parts, input);
-        (call.output, call.is_queued) = (output, false);
+        if route == Route::Port {
+            // No transport counts the others' changes before this reply.
+            window.open();
+        }
+        let mut call = self.call(&mut window, request, parts, input);
+        (call.output, call.route) = (output, route);
         if let Err(error) = call.run() {
             call.reply.error = code_of(&error);
         }
@@ -118,7 +153,8 @@ impl Server {
             parts,
             input,
             output: Buffers::default(),
-            is_queued: true,
+            route: Route::Queue,
+            made: None,
             reply: Reply::default(),
         }
     }
@@ -140,15 +176,17 @@ impl Server {
             return Err(errno(libc::EINVAL));
         }
         coherence.page.move_to(Some(page));
+        (coherence.page).set(HAS_PORT, self.has_port.load(Relaxed).into());
         coherence.queue.attach(ring);
         coherence.watches.restart(clock);
         Ok(())
     }
 }
 
-fn read_parts(request: &Request, input: &mut Buffers) -> Result<Vec<u8>, Fault> {
+fn read_parts(request: &Request, input: &mut Buffers) -> Result<Parts, Fault> {
     let len = (request.len as usize).checked_sub(REQUEST_LEN);
-    let mut parts = vec![0; len.filter(|&len| len <= MAX_PARTS).ok_or(Fault::Request)?];
+    let len = len.filter(|&len| len <= MAX_PARTS).ok_or(Fault::Request)?;
+    let mut parts = Parts::from_elem(0, len);
     let is_whole = input.read(&mut parts) == parts.len();
     is_whole.then_some(parts).ok_or(Fault::Short)
 }
@@ -168,7 +206,7 @@ impl<'a> Call<'a, '_> {
             op::GETATTR => self.getattr(),
             op::SETATTR => self.setattr(),
             op::FORGET => {
-                self.forget();
+                self.forget(node);
                 Ok(())
             }
             op::MAKE => self.make(),
@@ -217,6 +255,10 @@ impl<'a> Call<'a, '_> {
         }
     }
 
+    fn is_queued(&self) -> bool {
+        self.route == Route::Queue
+    }
+
     fn context(&self) -> Context {
         Context {
             uid: self.request.uid.into(),
@@ -262,12 +304,11 @@ impl<'a> Call<'a, '_> {
         self.server.attach(self.request.offset, ring, 0)
     }
 
-    fn forget(&mut self) {
-        let Request { node, size, .. } = self.request;
+    fn forget(&mut self, node: u64) {
         // Closing the last descriptor of a deleted file ends it.
         self.window.expect(node, Kind::DELETE_SELF);
         let mut tables = self.session.tables();
-        tables.nodes.forget(node, size);
+        tables.nodes.forget(node, self.request.size);
         if tables.nodes.get(node).is_err() {
             self.server.failures.take(node);
         }

@@ -6,11 +6,12 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use rustix::fs::inotify::ReadFlags as Kind;
-use rustix::fs::{self, FileType, OFlags, RenameFlags, SeekFrom};
+use rustix::fs::{self, FileType, RenameFlags, SeekFrom};
 use virtiofsd::filesystem::{Entry, FileSystem};
 use vm_memory::ByteValued;
 
 use super::Call;
+use super::describe::flag;
 use super::stand_ins::{hide_regular_types, is_device};
 use super::wire::{self, Request, ask, is};
 use crate::error::os_result;
@@ -63,7 +64,8 @@ impl Call<'_, '_> {
     pub(super) fn lookup(&mut self) -> io::Result<()> {
         if !self.request.has(ask::AHEAD) {
             let name = self.name()?;
-            self.reply.attr = self.find(name)?;
+            self.reply.attr = (self.glance_at_name(name)?).map_or_else(|| self.find(name), Ok)?;
+            self.reply.flags = flag(is::CROWDED, self.is_crowded());
             return Ok(());
         }
         let (mounts, node, session) = (
@@ -86,7 +88,7 @@ impl Call<'_, '_> {
         let (Request { node, other, .. }, session) = (self.request, self.session);
         let offset = self.request.offset;
         let dir = match other {
-            0 => Arc::new((session.host).open(&*session.resolve(node)?, OFlags::DIRECTORY)?),
+            0 => Arc::new(session.host.open_directory(&*session.resolve(node)?)?),
             handle => session.handle(handle)?.file,
         };
         if other != 0 || offset != 0 {
@@ -109,8 +111,8 @@ impl Call<'_, '_> {
         let (request, context) = (self.request, self.context());
         let Request { node, mode, .. } = request;
         let (name, target) = (self.name().ok(), self.name().ok());
-        let requests = (self.server.requests).numbering(self.is_queued.then_some(request.other));
-        if let Some(name) = name.filter(|_| is_device(mode) && !self.is_queued) {
+        let requests = (self.server.requests).numbering(self.is_queued().then_some(request.other));
+        if let Some(name) = name.filter(|_| is_device(mode) && !self.is_queued()) {
             let entry = self.make_device(name, mode, request.offset as u32)?;
             self.reply.attr = self.describe_entry(entry, true)?;
             return Ok(());
@@ -145,13 +147,11 @@ impl Call<'_, '_> {
                 _ => Err(errno(libc::EINVAL)),
             })?;
         let new = entry.inode;
-        if !self.is_queued {
+        if !self.is_queued() {
+            self.made = handle.and_then(|id| Some(self.session.handle(id).ok()?.file));
             let described = self.describe_entry(entry, true);
             self.reply.attr =
                 described.inspect_err(|_| _ = handle.map(|h| self.session.release(h)))?;
-        } else if !self.server.watch(&self.session.resolve(new)?, true)? {
-            // The guest has taken it for watched.
-            self.server.coherence.watches.spoil(new);
         }
         if handle.is_some() {
             self.server.change_hold(new, |hold| {
@@ -168,7 +168,7 @@ impl Call<'_, '_> {
 
     fn is_empty(&self, node: u64) -> io::Result<bool> {
         const DOTS: usize = 2 * 24;
-        let dir = (self.session.host).open(&*self.session.resolve(node)?, OFlags::DIRECTORY)?;
+        let dir = (self.session.host).open_directory(&*self.session.resolve(node)?)?;
         let (entries, is_last) = read_entries(&dir, 2 * MAX_ENTRY)?;
         Ok(is_last && entries.len() == DOTS)
     }
@@ -192,12 +192,19 @@ impl Call<'_, '_> {
     pub(super) fn unlink(&mut self) -> io::Result<()> {
         let (request, name) = (self.request, self.name()?);
         let (requests, context, node) = (&self.server.requests, self.context(), request.node);
+        if request.has(ask::LAST_USE) {
+            self.session.watches.forgo(request.other);
+        }
         self.window.expect(request.other, UNLINKED);
         let remove = || match FileType::from_raw_mode(request.mode) {
             FileType::Directory => requests.rmdir(context, node, name),
             _ => requests.unlink(context, node, name),
         };
-        (self.window).change_names(&[(node, Kind::DELETE, name)], remove)
+        let removed = (self.window).change_names(&[(node, Kind::DELETE, name)], remove);
+        if request.has(ask::LAST_USE) && (removed.is_ok() || self.is_queued()) {
+            self.forget(request.other);
+        }
+        removed
     }
 
     pub(super) fn rename(&mut self) -> io::Result<()> {

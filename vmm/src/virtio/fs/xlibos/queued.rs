@@ -5,7 +5,7 @@ use std::io;
 use vm_memory::ByteValued;
 
 use super::wire::{REQUEST_LEN, Request, ask, op};
-use super::{Server, read_parts};
+use super::{Parts, Server, read_parts};
 use crate::memory::{self, Memory};
 use crate::sync::lock;
 use crate::virtio::Fault;
@@ -90,32 +90,60 @@ impl Server {
         let mut records = Records { memory, ring, head };
         while records.ring.tail < head {
             let mut window = self.coherence.watches.window();
-            for _ in 0..BATCH {
-                if records.ring.tail < head {
-                    let (request, rest) = records.next()?;
-                    self.apply(&mut window, request, rest)?;
-                }
-            }
+            self.apply_batch(&mut window, &mut records)?;
             drop(window);
             queue.advance(records.ring.tail);
         }
         Ok(())
     }
 
+    /// A new file gets its watch after the changes that fill it, whose events would only be dropped.
+    fn apply_batch<'w>(
+        &self,
+        window: &mut Window<'w>,
+        records: &mut Records<'w>,
+    ) -> Result<(), Fault> {
+        let (mut made, mut left) = (None, BATCH);
+        while records.ring.tail < records.head && left > 0 {
+            let (request, rest) = records.next()?;
+            // A subscriber to its directory would take those events for another's.
+            let fills = |node: &mut u64| {
+                matches!(request.op, op::WRITE | op::SETATTR)
+                    && request.node == *node
+                    && !self.coherence.watches.has_subscribers()
+            };
+            (made.take_if(|node| !fills(node))).inspect(|&node| self.watch_made(node));
+            if self.apply(window, request, rest)? && request.op == op::MAKE {
+                made = Some(request.other);
+            }
+            left -= 1;
+        }
+        made.inspect(|&node| self.watch_made(node));
+        Ok(())
+    }
+
+    fn watch_made(&self, node: u64) {
+        let writer = self.held(node, ask::FOR_WRITING);
+        let watch = |file| self.watch(&file, writer.as_deref(), true);
+        if !(self.requests.session.resolve(node).and_then(watch)).is_ok_and(|has| has) {
+            // The guest has taken it for watched.
+            self.coherence.watches.spoil(node);
+        }
+    }
+
+    /// Says whether the host has accepted it.
     fn apply<'w>(
         &self,
         window: &mut Window<'w>,
         request: Request,
         mut rest: Buffers<'w>,
-    ) -> Result<(), Fault> {
+    ) -> Result<bool, Fault> {
         let parts = match request.op {
-            op::NOTHING | op::WRITE => Vec::new(),
+            op::NOTHING | op::WRITE | op::FORGET | op::RELEASE => Parts::new(),
             _ => read_parts(&request, &mut rest)?,
         };
-        if let Err(error) = self.call(window, request, &parts, rest).run() {
-            self.fail(&request, &parts, &error);
-        }
-        Ok(())
+        let outcome = self.call(window, request, &parts, rest).run();
+        Ok((outcome.inspect_err(|error| self.fail(&request, &parts, error))).is_ok())
     }
 
     /// The guest believes that the change was made. It learns otherwise when it next asks.

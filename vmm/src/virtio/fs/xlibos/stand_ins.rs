@@ -58,6 +58,11 @@ fn parse_device(text: &[u8]) -> Option<(u32, u32)> {
 }
 
 impl Host {
+    /// Of an empty regular file.
+    pub(super) fn stands_for_device(&self, dir: &Inode, name: &CStr) -> bool {
+        self.has_xattr_at(dir, name, DEVICE)
+    }
+
     pub(super) fn show_device(&self, file: &Inode, attr: &mut Attr) {
         if file.kind == FileType::RegularFile
             && attr.size == 0

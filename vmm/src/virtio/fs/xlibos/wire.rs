@@ -47,6 +47,11 @@ pub mod op {
     pub const QUEUED: [u32; 12] = [
         NOTHING, SETATTR, FORGET, MAKE, LINK, UNLINK, RENAME, HOLD, RELEASE, CLOSE, WRITE, UNMAP,
     ];
+    /// Those that a vCPU's thread may carry out.
+    pub const BY_PORT: [u32; 16] = [
+        LOOKUP, GETATTR, SETATTR, MAKE, LINK, UNLINK, RENAME, HOLD, OPEN, STATFS, READLINK, LIST,
+        GETXATTR, LISTXATTR, LOCK, TEST_LOCK,
+    ];
 }
 
 /// The flags of requests.
@@ -56,6 +61,9 @@ pub mod ask {
     pub const WITH_XATTRS: u32 = 1 << 2;
     pub const REFERENCE: u32 = 1 << 3;
     pub const AHEAD: u32 = 1 << 4;
+    pub const MAY_GLANCE: u32 = 1 << 5;
+    pub const LAST_USE: u32 = 1 << 0;
+    pub const OVERTAKES: u32 = 1 << 0;
     pub const APPEND: u32 = 1 << 0;
     pub const DATA_ONLY: u32 = 1 << 0;
     pub const WITH_ATTRIBUTES: u32 = 1 << 1;
@@ -63,7 +71,7 @@ pub mod ask {
     pub const DROP_PRIVILEGES: u32 = 1 << 31;
 }
 
-/// The flags of attributes, and that of a listing.
+/// The flags of attributes, and those of a listing and a look-up.
 pub mod is {
     pub const MOUNT: u32 = 1 << 0;
     pub const LOCAL: u32 = 1 << 1;
@@ -75,7 +83,16 @@ pub mod is {
     pub const PLAIN: u32 = 1 << 7;
     pub const BARE: u32 = 1 << 8;
     pub const EMPTY: u32 = 1 << 9;
+    pub const GLANCED: u32 = 1 << 10;
     pub const LAST: u32 = 1 << 0;
+    pub const CROWDED: u32 = 1 << 0;
+}
+
+/// The layout of the request port's buffer. The reply is at its start.
+pub mod port {
+    pub const REQUEST: usize = 256;
+    pub const DATA: usize = 4096;
+    pub const LEN: usize = crate::virtio::fs::coherence::page::PORT_LEN as usize;
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -25,7 +25,7 @@ fn some_request(rng: &mut Input, nodes: &[u64]) -> (Request, Vec<u8>) {
     ];
     let request = Request {
         other: if rng.bool() { other } else { rng.u64(..6) },
-        flags: rng.u32(..32) | (rng.u32(..) & rng.u32(..) & rng.u32(..)),
+        flags: rng.u32(..64) | (rng.u32(..) & rng.u32(..) & rng.u32(..)),
         mode: pick(rng, &kinds) | pick(rng, &[0, 1, 2, 0o700, 0o7777]),
         offset: if rng.bool() { moved } else { number(rng) },
         // These two would take as much of the test machine's storage as they were told to.
@@ -47,8 +47,7 @@ fn some_request(rng: &mut Input, nodes: &[u64]) -> (Request, Vec<u8>) {
 
 fn storm(rng: &mut Input, dir: &Path, proc_self_fd: File) {
     let client = Client::unmounted(dir, proc_self_fd);
-    let (mut guest, mut nodes) = (Guest { client, head: 0 }, vec![ROOT]);
-    guest.mount();
+    let (mut guest, mut nodes) = (Guest::mounted(client), vec![ROOT]);
     for _ in 0..300 {
         let (request, parts) = some_request(rng, &nodes[nodes.len().saturating_sub(12)..]);
         let (mut bytes, is_damaged) = (encode(request, &parts), rng.u8(..100) == 0);
@@ -66,6 +65,13 @@ fn storm(rng: &mut Input, dir: &Path, proc_self_fd: File) {
             ];
             guest.client.driver.poke(PAGE + page::LOCK, lock);
             assert!(guest.port().read().is_none_or(|error| error < 4096));
+        }
+        if rng.bool() {
+            // The queue is empty, so nothing here can be a fault.
+            let len = guest.read_port(&bytes).unwrap();
+            assert!(len.is_none_or(|len| u64::from(len) <= request.size));
+            let node = guest.client.driver.peek::<wire::Reply>(BUFFER).attr.node;
+            nodes.extend(len.map(|_| node).filter(|&node| node != 0));
         }
         if rng.bool() && op::QUEUED.contains(&request.op) {
             guest.queue_raw(&bytes);

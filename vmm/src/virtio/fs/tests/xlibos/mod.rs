@@ -1,13 +1,16 @@
 //! A client that speaks X-LibOS's protocol, for the tests beside it.
 
 mod fuzz;
+mod glances;
 mod lock_port;
 mod programs;
 mod queue;
+mod request_port;
 mod watches;
 
 use vm_memory::{Bytes, GuestAddress};
 
+use self::request_port::{BUFFER, Vcpu};
 use super::*;
 use crate::virtio::fs::coherence::page;
 use crate::virtio::fs::xlibos::wire::{self, Request, ask, is, op};
@@ -21,6 +24,7 @@ const OWN: u64 = 1 << 61;
 struct Guest {
     client: Client,
     head: u64,
+    vcpu: Vcpu,
 }
 
 fn request(op: u32, node: u64) -> Request {
@@ -44,7 +48,12 @@ fn name(name: &str) -> Vec<u8> {
 impl Guest {
     fn new(dir: &TempDir) -> Self {
         let client = Client::unmounted(dir.path(), File::open("/proc/self/fd").unwrap());
-        let mut guest = Self { client, head: 0 };
+        Self::mounted(client)
+    }
+
+    fn mounted(client: Client) -> Self {
+        let (head, vcpu) = (0, Vcpu::start());
+        let mut guest = Self { client, head, vcpu };
         guest.mount();
         guest
     }
@@ -52,7 +61,7 @@ impl Guest {
     fn mount(&mut self) {
         self.client.driver.start(0);
         self.head = 0;
-        self.client.driver.poke(PAGE, [0u64; 2]);
+        self.client.driver.poke(PAGE, [0, 0, BUFFER]);
         let hello = Request {
             flags: wire::VERSION,
             offset: PAGE,

@@ -115,7 +115,7 @@ fn a_file_that_another_has_just_written_is_not_queued_for() {
 }
 
 /// Looks up as many new names in `dir` as the VM has watches.
-fn fill(guest: &mut Guest, dir: &str, make: fn(&Path)) -> Vec<u64> {
+pub(super) fn fill(guest: &mut Guest, dir: &str, make: fn(&Path)) -> Vec<u64> {
     let node = guest.lookup(ROOT, dir).node;
     let paths = Vec::from_iter((0..MEMORY >> 16).map(|n| guest.path(&format!("{dir}/{n}"))));
     paths.iter().for_each(|path| make(path));

@@ -1,0 +1,38 @@
+//! A directory on ext4, whatever the machine's own file systems are.
+
+use std::path::{Path, PathBuf};
+
+use tempfile::TempDir;
+
+use crate::{Run, scratch, sh};
+
+pub struct Ext4 {
+    point: PathBuf,
+    _dir: TempDir,
+}
+
+impl Ext4 {
+    /// Of 256 MiB, on a loop device. Nothing of its set-up is left to the background.
+    pub fn mount() -> Self {
+        let dir = scratch();
+        let script = "truncate --size=256M image && mkdir mount &&
+            mkfs.ext4 -q -b 4096 -E lazy_itable_init=0,lazy_journal_init=0 image &&
+            mount -o loop image mount";
+        sh(script).current_dir(&dir).run().ok();
+        Self {
+            point: dir.path().join("mount"),
+            _dir: dir,
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.point
+    }
+}
+
+impl Drop for Ext4 {
+    fn drop(&mut self) {
+        // A panic here would hide the test's own.
+        let _ = sh(r#"umount --lazy "$1""#).arg(&self.point).run();
+    }
+}
