@@ -233,7 +233,10 @@ impl Nodes {
         match self.get(id) {
             Ok(node) if holder.is_none() && node.inode.is_none() && node.is(attr) => {
                 (node.host_inode, node.unseen) = (attr.ino, false);
-                self.make_live(id, inode)
+                self.make_live(id, inode)?;
+                // While its directory is sure to be live.
+                self.file_system_of(id);
+                Ok(())
             }
             // Another thread may have been first. Or the file is live under the number of another of
             // its hard links; the guest then looks the name up again, and gets that one.

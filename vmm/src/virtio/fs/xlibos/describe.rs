@@ -41,7 +41,7 @@ const PRIVILEGES: [&[u8]; 3] = [
 ];
 
 impl Server {
-    fn file_system_of(&self, file: &Pinned) -> io::Result<FileSystem> {
+    pub(super) fn file_system_of(&self, file: &Pinned) -> io::Result<FileSystem> {
         let session = &self.requests.session;
         if let Some(known) = session.tables().nodes.file_system_of(file.id) {
             return Ok(known);

@@ -112,7 +112,9 @@ impl Server {
         let (mut input, mut request) = (chain.readable, Request::default());
         input.read(request.as_mut_slice());
         let parts = read_parts(&request, &mut input)?;
-        self.reply(Route::Virtqueue, request, &parts, input, chain.writable)
+        let len = self.reply(Route::Virtqueue, request, &parts, input, chain.writable);
+        self.prepare_for_port(&request);
+        len
     }
 
     fn reply<'w>(

@@ -56,16 +56,38 @@ impl Server {
                 !(self.requests.mounts).is_mount_point(path, &name.to_string_lossy())
             })
         };
-        let is_local = {
-            let nodes = &mut session.tables().nodes;
-            // GETATTR also checks the file's name.
-            let parent =
-                (request.op == op::GETATTR).then(|| nodes.get(request.node).ok()?.parent());
-            nodes.is_local(request.node) && parent.flatten().is_none_or(|id| nodes.is_local(id))
-        };
-        is_local
+        let is_local = |id| session.tables().nodes.is_local(id);
+        self.nodes_used_by(request).all(is_local)
             && op::BY_PORT.contains(&request.op)
             && (request.op != op::LOOKUP || (!request.has(ask::AHEAD) && enters_no_mount()))
+    }
+
+    /// GETATTR also checks the file's name in its directory.
+    fn nodes_used_by(&self, request: &Request) -> impl Iterator<Item = u64> {
+        let parent = || {
+            self.requests
+                .session
+                .tables()
+                .nodes
+                .get(request.node)
+                .ok()?
+                .parent()
+        };
+        let parent = (request.op == op::GETATTR).then(parent).flatten();
+        parent.into_iter().chain([request.node])
+    }
+
+    /// A node that has been found again by its name may be on another file system by now. Until a
+    /// file thread has looked, the port declines its requests.
+    pub(super) fn prepare_for_port(&self, answered: &Request) {
+        if self.has_port.load(Relaxed) && op::BY_PORT.contains(&answered.op) {
+            let session = &self.requests.session;
+            for id in self.nodes_used_by(answered) {
+                let live = session.pin(&mut session.tables().nodes, id);
+                // If that fails, the file threads keep them.
+                let _ = live.and_then(|file| self.file_system_of(&file));
+            }
+        }
     }
 
     /// Returns the length of the reply's data.

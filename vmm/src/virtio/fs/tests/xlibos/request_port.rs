@@ -209,6 +209,31 @@ fn what_could_take_long_is_declined() {
 }
 
 #[test]
+fn a_directory_that_has_lost_its_descriptor_is_still_served() {
+    let dir = scratch();
+    let mut guest = Guest::new(&dir);
+    fs::create_dir_all(guest.path("a/b/c")).unwrap();
+    let deepest = (["a", "b", "c"].iter()).fold(ROOT, |dir, name| guest.lookup(dir, name).node);
+    for round in 0..3 {
+        for other in (0..3 * LIMITS.idle_descriptors).map(|n| format!("{round}.{n}")) {
+            fs::write(guest.path(&other), "").unwrap();
+            guest.lookup(ROOT, &other);
+        }
+        for op in [op::STATFS, op::GETATTR, op::STATFS] {
+            assert!(guest.by_port(request(op, deepest), &[]).is_some());
+        }
+    }
+
+    // As after the revival of a mount's root.
+    let (service, statfs) = (guest.port().0, request(op::STATFS, ROOT));
+    let session = &service.requests.session;
+    session.tables().nodes.get(ROOT).unwrap().file_system = None;
+    assert!(guest.by_port(statfs, &[]).is_none());
+    guest.call(statfs, &[]).unwrap();
+    assert!(guest.by_port(statfs, &[]).is_some());
+}
+
+#[test]
 fn a_damaged_queue_ends_the_vm() {
     let dir = scratch();
     let mut guest = Guest::new(&dir);
