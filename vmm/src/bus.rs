@@ -52,7 +52,9 @@ impl Bus {
             (FILE_REQUEST, 4, _, Some(requests)) => requests.read()?,
             _ => None,
         };
-        answer.inspect(|answer| data.copy_from_slice(&answer.to_le_bytes()));
+        if let Some(answer) = answer {
+            data.copy_from_slice(&answer.to_le_bytes());
+        }
         Ok(())
     }
 

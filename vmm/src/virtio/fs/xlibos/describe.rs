@@ -153,9 +153,10 @@ impl Call<'_, '_> {
         let lease = match status {
             Some(status) if !status.is_contended => match (sharing, file.kind) {
                 (Sharing::Private, _) => u32::MAX.into(),
-                (_, FileType::RegularFile) if !status.is_the_guests => (now()
-                    .saturating_sub(attr.mtime))
-                .clamp(TRUST.as_secs(), LONGEST_TRUST.as_secs()),
+                (_, FileType::RegularFile) if !status.is_the_guests => {
+                    let at_rest = now().saturating_sub(attr.mtime);
+                    at_rest.clamp(TRUST.as_secs(), LONGEST_TRUST.as_secs())
+                }
                 _ => LONGEST_TRUST.as_secs(),
             },
             _ => TRUST.as_secs(),

@@ -112,13 +112,17 @@ impl Server {
                     && request.node == *node
                     && !self.coherence.watches.has_subscribers()
             };
-            (made.take_if(|node| !fills(node))).inspect(|&node| self.watch_made(node));
+            if let Some(node) = made.take_if(|node| !fills(node)) {
+                self.watch_made(node);
+            }
             if self.apply(window, request, rest)? && request.op == op::MAKE {
                 made = Some(request.other);
             }
             left -= 1;
         }
-        made.inspect(|&node| self.watch_made(node));
+        if let Some(node) = made {
+            self.watch_made(node);
+        }
         Ok(())
     }
 
@@ -139,7 +143,7 @@ impl Server {
         mut rest: Buffers<'w>,
     ) -> Result<bool, Fault> {
         let parts = match request.op {
-            op::NOTHING | op::WRITE | op::FORGET | op::RELEASE => Parts::new(),
+            op::NOTHING | op::WRITE => Parts::new(),
             _ => read_parts(&request, &mut rest)?,
         };
         let outcome = self.call(window, request, &parts, rest).run();

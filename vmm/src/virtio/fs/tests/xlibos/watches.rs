@@ -101,6 +101,22 @@ fn the_guest_s_own_changes_are_not_counted_but_another_s_among_them_is() {
 }
 
 #[test]
+fn a_queued_file_is_watched_once_its_batch_has_been_applied() {
+    let dir = scratch();
+    let mut guest = Guest::new(&dir);
+    let nodes = [OWN + 1, OWN + 3];
+    for node in nodes {
+        guest.queue_file(node, &node.to_string());
+        guest.queue_write(node, 0, b"data");
+    }
+    for node in nodes {
+        let before = guest.changed(node);
+        fs::write(guest.path(&node.to_string()), "new").unwrap();
+        assert!(guest.changed(node) > before);
+    }
+}
+
+#[test]
 fn a_file_that_another_has_just_written_is_not_queued_for() {
     let dir = scratch();
     let mut guest = Guest::new(&dir);
