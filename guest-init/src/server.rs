@@ -68,9 +68,7 @@ fn carry_out(request: Request, connection: &mut File, reuse: Reuse) -> Result<Op
         Request::Exec { id, process } => return exec(&id, &process, connection).map(|()| None),
         Request::Start { id } => container::find(&id)?.start()?,
         Request::Signal { id, signal, all } => container::find(&id)?.signal(signal, all)?,
-        Request::Pause { id } => {
-            container::find(&id)?.cgroup().freeze(PAUSE_PATIENCE)?;
-        }
+        Request::Pause { id } => pause(&id, connection)?,
         Request::Resume { id } => container::find(&id)?.cgroup().thaw()?,
         Request::Update { id, resources } => container::find(&id)?.cgroup().limit(&resources)?,
         Request::Processes { id } => {
@@ -108,6 +106,16 @@ fn carry_out(request: Request, connection: &mut File, reuse: Reuse) -> Result<Op
         Request::Compact => sys::set("/proc/sys/vm/compact_memory", 1)?,
     }
     Ok(Some(Reply::Done))
+}
+
+fn pause(id: &str, connection: &File) -> Result<()> {
+    let container = container::find(id)?;
+    container.cgroup().freeze(PAUSE_PATIENCE)?;
+    // The host has given up while the VM stood still, and takes the container for running.
+    if sys::wait_for(connection.as_fd(), PollFlags::RDHUP, Some(Duration::ZERO))? {
+        container.cgroup().thaw()?;
+    }
+    Ok(())
 }
 
 fn create(spec: protocol::Container, connection: &mut File) -> Result<()> {

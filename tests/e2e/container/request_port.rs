@@ -10,12 +10,13 @@ use super::busybox;
 
 on_both!(an_owner_and_a_mode_that_follow_a_write_take_effect);
 
-/// How many requests the port has answered for 200 new files.
+/// How many requests the port has answered for 200 new files. It first gets the longest rest that
+/// slow requests at the start can have earned it.
 fn answered_by_port(container: Container) -> u32 {
     let volume = scratch();
     let script = "count() { while read -r line; do
             case $line in *port=*) n=${line##*port=};; esac; done </proc/self/mountstats; }
-        names=$(seq 200); cd /v; count; before=$n
+        names=$(seq 200); cd /v; sleep 2; count; before=$n
         for name in $names; do echo >$name; done; count; echo $((n - before))";
     let count = container.bind(&volume, "/v", "rw").sh(script).run().ok();
     assert_eq!(fs::read_dir(&volume).unwrap().count(), 200);

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use runxc_tests::{Container, Counter, Ext4, Run, sh, wait_until};
+use runxc_tests::workloads::Connection;
+use runxc_tests::{Container, Counter, Ext4, HeldThread, Run, sh, thread_of, wait_until};
 
 /// It thaws when dropped, so that a failed test can clean up.
 struct Freeze<'a>(&'a Ext4);
@@ -25,33 +26,68 @@ fn has_waiting_thread(monitor: u32) -> bool {
     sh(script).arg(monitor.to_string()).run().ok() == "yes"
 }
 
-fn make_names_while_frozen(container: Container, meanwhile: impl FnOnce(&Counter)) {
+/// The shell has nothing else to do, so its request goes to the port.
+#[test]
+fn the_container_goes_on_after_the_thaw() {
     let disk = Ext4::mount();
+    let container = Container::busybox()
+        .bind(disk.path(), "/v", "rw")
+        .args(&["sh"]);
+    let mut shell = Connection::through(&mut container.command(&["run"])).unwrap();
+    shell
+        .ask("cd /v; echo >first; sleep 2; echo $?\n", &["0"])
+        .unwrap();
+    let monitor = container.helper("runxc:monitor").unwrap();
+    let freeze = Freeze::begin(&disk);
+    shell.send("echo kept >file; echo $?\n").unwrap();
+    wait_until("the monitor to wait", || has_waiting_thread(monitor));
+    drop(freeze);
+    assert_eq!(shell.line().unwrap(), "0");
+    assert_eq!(fs::read(disk.path().join("file")).unwrap(), b"kept\n");
+}
+
+#[test]
+fn a_synchronous_one_holds_up_only_its_users() {
+    let disk = Ext4::mount();
+    let container = Container::busybox().annotation("io.runxc.volume-writes", "sync");
     let container = container.bind(disk.path(), "/v", "rw");
     let (container, counter) = Counter::in_container(container, "count");
     let mut running = container.spawn();
     running.wait_for("ready");
     let monitor = container.helper("runxc:monitor").unwrap();
     let freeze = Freeze::begin(&disk);
-    let mut maker = container.command(&["exec"]);
-    let mut maker = maker
-        .args(["sh", "-c", "mkdir /v/d && echo kept >/v/d/f"])
-        .start();
+    let mut maker = container.command(&["exec"]).args(["mkdir", "/v/d"]).start();
     wait_until("the monitor to wait", || has_waiting_thread(monitor));
-    meanwhile(&counter);
+    counter.assert_goes_on();
     drop(freeze);
     maker.wait().ok();
-    assert_eq!(fs::read(disk.path().join("d/f")).unwrap(), b"kept\n");
+    assert!(disk.path().join("d").is_dir());
+}
+
+/// The vCPU stands still as it does under a frozen volume, for longer than the command waits.
+fn fails_and_has_no_late_effect(verb: &str) {
+    let (container, counter) = Counter::in_container(Container::busybox(), "count");
+    let mut running = container.spawn();
+    running.wait_for("ready");
+    let monitor = container.helper("runxc:monitor").unwrap();
+    let vcpu = HeldThread::new(thread_of(monitor, "vcpu0"));
+    (container.command(&[verb]).run()).fails_with("the guest did not answer");
+    drop(vcpu);
+    // By its answer the guest has dealt with the earlier request.
+    container.command(&["events", "--stats"]).run().ok();
     counter.assert_goes_on();
+    assert_eq!(container.exec("echo runs").ok(), "runs");
+    assert_eq!(container.status(), "running");
 }
 
 #[test]
-fn the_container_goes_on_after_the_thaw() {
-    make_names_while_frozen(Container::busybox(), |_| ());
+#[ignore = "long"]
+fn a_pause_that_is_not_answered_in_time() {
+    fails_and_has_no_late_effect("pause");
 }
 
 #[test]
-fn a_synchronous_one_holds_up_only_its_users() {
-    let container = Container::busybox().annotation("io.runxc.volume-writes", "sync");
-    make_names_while_frozen(container, Counter::assert_goes_on);
+#[ignore = "long"]
+fn a_checkpoint_that_is_not_answered_in_time() {
+    fails_and_has_no_late_effect("checkpoint");
 }
