@@ -49,6 +49,7 @@ pub fn serve() -> Result<()> {
 
 fn answer(mut connection: File, reuse: Reuse) {
     let result = match receive_opening(&mut connection) {
+        Ok(Opening::Request(request)) if is_withdrawn(&request, &connection) => return,
         Ok(Opening::Request(request)) => carry_out(request, &mut connection, reuse),
         Ok(Opening::Task(task)) => return tasks::answer(task, &mut connection),
         Ok(Opening::UnknownTask) => return sys::reply(&mut connection, &Progress::Unsupported),
@@ -59,6 +60,16 @@ fn answer(mut connection: File, reuse: Reuse) {
     if let Some(reply) = reply {
         sys::reply(&mut connection, &reply);
     }
+}
+
+/// The host has given up while the VM stood still, and has reported that the request failed.
+fn has_hung_up(connection: &File) -> bool {
+    sys::wait_for(connection.as_fd(), PollFlags::RDHUP, Some(Duration::ZERO)).unwrap_or(false)
+}
+
+/// A network is better late than never.
+fn is_withdrawn(request: &Request, connection: &File) -> bool {
+    !matches!(request, Request::SetNetwork(_)) && has_hung_up(connection)
 }
 
 /// Returns the reply, unless the request kept its connection and has replied already.
@@ -111,8 +122,8 @@ fn carry_out(request: Request, connection: &mut File, reuse: Reuse) -> Result<Op
 fn pause(id: &str, connection: &File) -> Result<()> {
     let container = container::find(id)?;
     container.cgroup().freeze(PAUSE_PATIENCE)?;
-    // The host has given up while the VM stood still, and takes the container for running.
-    if sys::wait_for(connection.as_fd(), PollFlags::RDHUP, Some(Duration::ZERO))? {
+    // The freeze itself can stall, while a process waits for a volume.
+    if has_hung_up(connection) {
         container.cgroup().thaw()?;
     }
     Ok(())

@@ -65,13 +65,13 @@ fn a_synchronous_one_holds_up_only_its_users() {
 }
 
 /// The vCPU stands still as it does under a frozen volume, for longer than the command waits.
-fn fails_and_has_no_late_effect(verb: &str) {
+fn fails_and_has_no_late_effect(verb: &str, operands: &[&str]) {
     let (container, counter) = Counter::in_container(Container::busybox(), "count");
     let mut running = container.spawn();
     running.wait_for("ready");
     let monitor = container.helper("runxc:monitor").unwrap();
     let vcpu = HeldThread::new(thread_of(monitor, "vcpu0"));
-    (container.command(&[verb]).run()).fails_with("the guest did not answer");
+    (container.command(&[verb]).args(operands).run()).fails_with("the guest did not answer");
     drop(vcpu);
     // By its answer the guest has dealt with the earlier request.
     container.command(&["events", "--stats"]).run().ok();
@@ -81,13 +81,18 @@ fn fails_and_has_no_late_effect(verb: &str) {
 }
 
 #[test]
+fn a_signal_that_is_not_answered_in_time() {
+    fails_and_has_no_late_effect("kill", &["STOP"]);
+}
+
+#[test]
 #[ignore = "long"]
 fn a_pause_that_is_not_answered_in_time() {
-    fails_and_has_no_late_effect("pause");
+    fails_and_has_no_late_effect("pause", &[]);
 }
 
 #[test]
 #[ignore = "long"]
 fn a_checkpoint_that_is_not_answered_in_time() {
-    fails_and_has_no_late_effect("checkpoint");
+    fails_and_has_no_late_effect("checkpoint", &[]);
 }
