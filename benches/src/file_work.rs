@@ -22,7 +22,8 @@ const MAKE_INPUTS: &str = r#"
     printf '%s\n' 'Package: tree' 'Version: 1' 'Architecture: all' 'Maintainer: none' \
         'Description: files' >package/DEBIAN/control
     dpkg-deb -Znone --build package tree.deb
-    cp "$1" program.c"#;
+    cp "$1" program.c
+    for round in $(seq "$2"); do cp -rp package/tree "unseen$round"; done"#;
 
 /// In this order, because each needs what the earlier ones have left.
 const WORK: [(&str, &str); 10] = [
@@ -49,6 +50,9 @@ const WORK: [(&str, &str); 10] = [
     ("rm -r", "rm -r tree system .git"),
 ];
 
+/// Of a copy of the tree that is in the host's cache, and not in the guest's.
+const UNSEEN: &str = "grep -r, files never seen";
+
 /// The column, the directory, and the value of `io.runxc.root`.
 type Place = (&'static str, &'static str, &'static str);
 const PLACES: [Place; 4] = [
@@ -60,12 +64,18 @@ const PLACES: [Place; 4] = [
 
 pub fn run(selection: &Selection) -> Table {
     let mut table = Table::new(format!("{}, in millions", meter::unit()));
-    if !WORK.iter().any(|(row, _)| selection.wants(row)) {
+    if !WORK.iter().any(|(row, _)| selection.wants(row)) && !selection.wants(UNSEEN) {
         return table;
     }
     let input = scratch();
     let source = checkout().join("benches/programs/operations.c");
-    sh(MAKE_INPUTS).arg(source).current_dir(&input).run().ok();
+    let rounds = meter::rounds_of_long_work().to_string();
+    (sh(MAKE_INPUTS)
+        .arg(source)
+        .arg(rounds)
+        .current_dir(&input)
+        .run())
+    .ok();
     for place @ (name, _, root) in PLACES {
         let is_compared = |&&one: &&Contender| one == Ring0 || (one == Runc && root == "shared");
         for &contender in selection.contenders.iter().filter(is_compared) {
@@ -106,6 +116,11 @@ fn work_in((_, dir, root): Place, contender: Contender, input: &Path) -> Vec<(&'
                 costs.push((row, meter::measure(|| execute(command)).1.amount));
             }
         }
+    }
+    for round in 1..=meter::rounds_of_long_work() {
+        let command = format!("grep -rl import /input/unseen{round} >/dev/null");
+        meter::let_files_settle();
+        costs.push((UNSEEN, meter::measure(|| execute(&command)).1.amount));
     }
     costs
 }

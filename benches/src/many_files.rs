@@ -17,6 +17,8 @@ const TREES: [(&str, u32); 3] = [
     ("1,000,000 files", 1_000_000),
 ];
 const PER_DIRECTORY: u32 = 1000;
+const WALK: &str = "find /volume -type f -size 0 | wc -l\n";
+const REMOVE: &str = "rm -r /volume/tree; echo $?\n";
 
 pub fn run(selection: &Selection) -> Vec<Table> {
     let mut costs = Table::new(format!("{} per file", meter::unit()));
@@ -24,31 +26,41 @@ pub fn run(selection: &Selection) -> Vec<Table> {
     for (row, count) in TREES.into_iter().filter(|(row, _)| selection.wants(row)) {
         let is_compared = |one: &&Contender| matches!(one, Ring0 | Runc);
         for &contender in selection.contenders.iter().filter(is_compared) {
+            let mut measure = |shell: &mut Connection, work: &str, command: &str, answer: &str| {
+                meter::let_files_settle();
+                let (_, cost) = meter::measure(|| shell.ask(command, &[answer]).unwrap());
+                let column = format!("{work}, {}", contender.name());
+                costs.add(row, &column, cost.amount / f64::from(count));
+            };
             selection.attempt(&format!("{row} on {}", contender.name()), || {
-                let volume = scratch();
-                plant(&volume.path().join("tree"), count);
-                let container = contender.runs(Container::busybox()).args(&["sh"]);
-                let container = container.bind(&volume, "/volume", "rw");
-                let mut shell = Connection::through(&mut container.command(&["run"])).unwrap();
-                let mut measure = |work: &str, command: &str, answer: &str| {
-                    meter::let_files_settle();
-                    let (_, cost) = meter::measure(|| shell.ask(command, &[answer]).unwrap());
-                    let column = format!("{work}, {}", contender.name());
-                    costs.add(row, &column, cost.amount / f64::from(count));
-                };
-                let walk = "find /volume -type f -size 0 | wc -l\n";
-                measure("First walk", walk, &count.to_string());
-                if let Some(pid) = container.helper("runxc:monitor") {
-                    let maps = fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap();
-                    sizes.add(row, "MiB beyond guest RAM", memory::beyond_guest_mib(&maps));
-                    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
-                    sizes.add(row, "Descriptors", descriptors.count() as f64);
-                }
-                measure("rm -r", "rm -r /volume/tree; echo $?\n", "0");
+                visit(contender, count, |container, shell| {
+                    measure(shell, "First walk", WALK, &count.to_string());
+                    if let Some(pid) = container.helper("runxc:monitor") {
+                        let maps = fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap();
+                        sizes.add(row, "MiB beyond guest RAM", memory::beyond_guest_mib(&maps));
+                        let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
+                        sizes.add(row, "Descriptors", descriptors.count() as f64);
+                    }
+                    measure(shell, "rm -r", REMOVE, "0");
+                });
+                // In a tree that fits the watches, the walk has done a part of the removal's work.
+                visit(contender, count, |_, shell| {
+                    measure(shell, "rm -r without a walk", REMOVE, "0");
+                });
             });
         }
     }
     vec![costs, sizes]
+}
+
+/// Gives `work` a new container, and a shell in it, with a tree that it has not seen.
+fn visit(contender: Contender, count: u32, work: impl FnOnce(&Container, &mut Connection)) {
+    let volume = scratch();
+    plant(&volume.path().join("tree"), count);
+    let container = contender.runs(Container::busybox()).args(&["sh"]);
+    let container = container.bind(&volume, "/volume", "rw");
+    let mut shell = Connection::through(&mut container.command(&["run"])).unwrap();
+    work(&container, &mut shell);
 }
 
 fn plant(tree: &Path, count: u32) {
