@@ -431,10 +431,7 @@ impl Inner {
     }
 
     fn blame(&self, fault: Fault) -> ExitReason {
-        ExitReason::Failed(format!(
-            "the guest gave {} {fault}",
-            self.device.model().name
-        ))
+        fault.blame(self.device.model().name)
     }
 }
 

@@ -32,6 +32,7 @@ pub use self::rng::Rng;
 pub use self::vsock::Vsock;
 use self::worker::Watcher;
 pub use self::worker::Worker;
+use crate::exit::ExitReason;
 use crate::state::{Saved, StateError};
 
 /// Interrupts the guest on behalf of one device.
@@ -118,4 +119,10 @@ pub enum Fault {
     Short,
     #[error("a request of an impossible length or kind")]
     Request,
+}
+
+impl Fault {
+    fn blame(self, device: &str) -> ExitReason {
+        ExitReason::Failed(format!("the guest gave {device} {self}"))
+    }
 }

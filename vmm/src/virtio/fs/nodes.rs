@@ -111,10 +111,12 @@ impl Node {
 
     /// Notes attributes that were read by its name. None if they are another file's.
     pub fn glance(&mut self, attr: &Attr) -> Option<()> {
-        self.is(attr).then(|| {
-            self.tell(attr);
-            self.glances = self.glances.saturating_add(1);
-        })
+        self.is(attr).then(|| self.tell_by_glance(attr))
+    }
+
+    fn tell_by_glance(&mut self, attr: &Attr) {
+        self.tell(attr);
+        self.glances = self.glances.saturating_add(1);
     }
 
     /// Notes attributes on their way to the guest.
@@ -337,8 +339,8 @@ impl Nodes {
         let id = known.or_else(|| self.add(None, FileType::RegularFile).ok())?;
         let node = self.get(id).ok()?;
         node.count_lookup();
-        node.tell(attr);
-        (node.file_system, node.glances) = (file_system, node.glances.saturating_add(1));
+        node.tell_by_glance(attr);
+        node.file_system = file_system;
         self.place(id, parent, name);
         Some(id)
     }

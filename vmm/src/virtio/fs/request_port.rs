@@ -49,8 +49,7 @@ impl RequestPort {
         self.muting.mute();
         let len = service.xlibos.answer_by_port(request);
         allowance.spend(start, Instant::now());
-        len.map(Some)
-            .map_err(|fault| ExitReason::Failed(format!("the guest gave virtio-fs {fault}")))
+        len.map(Some).map_err(|fault| fault.blame("virtio-fs"))
     }
 }
 
