@@ -1,6 +1,5 @@
 //! The DAX window: guest addresses at which the host's files can be read, from the host's page cache.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::sync::{Arc, Mutex};
 use std::{io, ptr};
@@ -49,7 +48,7 @@ pub struct DaxWindow {
 #[derive(Default)]
 struct Table {
     /// By node. A place is the guest's until it gives it up, even if no file is there any more.
-    extents: HashMap<u64, Extent>,
+    extents: foldhash::HashMap<u64, Extent>,
     /// How many it has given up.
     unmapped: u64,
 }

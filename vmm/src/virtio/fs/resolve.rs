@@ -65,8 +65,7 @@ impl Session {
 
     /// Whether the file still has its name in that directory, as far as has been heard.
     pub fn keeps_name(&self, directory: u64, file: &Inode) -> bool {
-        !file.is_mount_root
-            && (self.watches.status(directory)).is_some_and(|status| status.is_untouched)
+        !file.is_mount_root && self.watches.is_untouched(directory)
     }
 
     /// A node's attributes, or `None` if its name on the host has just been found to lead elsewhere.

@@ -95,7 +95,9 @@ impl Call<'_, '_> {
             fs::seek(&*dir, SeekFrom::Start(offset))?;
         }
         let (mut entries, is_last) = read_entries(&dir, self.output.len().min(MAX_LISTING))?;
-        hide_regular_types(&dir, &mut entries);
+        if !session.watches.is_untouched(node) {
+            hide_regular_types(&dir, &mut entries);
+        }
         self.reply.value = self.output.write(&entries) as u64;
         self.reply.flags = if is_last { is::LAST } else { 0 };
         // Positions in an overlay mean the same only to the same descriptor.
@@ -203,6 +205,9 @@ impl Call<'_, '_> {
         let removed = (self.window).change_names(&[(node, Kind::DELETE, name)], remove);
         if request.has(ask::LAST_USE) && (removed.is_ok() || self.is_queued()) {
             self.forget(request.other);
+        } else if request.has(ask::LAST_USE) {
+            // Without its watch, nothing would tell the guest of a directory's new names.
+            self.session.watches.spoil(request.other);
         }
         removed
     }

@@ -94,6 +94,8 @@ impl Call<'_, '_> {
     /// A device node is about to come into this directory.
     pub(super) fn expect_device_in(&mut self, dir: u64) -> io::Result<()> {
         let (inode, host) = (self.session.resolve(dir)?, &self.session.host);
+        // A listing does not look for the mark on an untouched one.
+        self.session.watches.touch(dir);
         if host.get_xattr(&inode, HAS_DEVICES, 0).is_ok() {
             return Ok(());
         }

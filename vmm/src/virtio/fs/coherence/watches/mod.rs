@@ -86,6 +86,7 @@ struct Watch {
     own_changes: Kind,
     status: Status,
     contended_at: Option<Instant>,
+    is_untouched: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -96,8 +97,6 @@ pub struct Status {
     pub is_the_guests: bool,
     /// Another has just changed it, or the guest has it in two places.
     pub is_contended: bool,
-    /// The guest has made it, and nobody else has changed it or its names.
-    pub is_untouched: bool,
 }
 
 impl Table {
@@ -114,7 +113,7 @@ impl Table {
 
 impl Watch {
     fn note_another(&mut self) {
-        (self.contended_at, self.status.is_untouched) = (Some(Instant::now()), false);
+        (self.contended_at, self.is_untouched) = (Some(Instant::now()), false);
     }
 
     fn is_contended(&mut self) -> bool {
@@ -199,6 +198,17 @@ impl Watches {
         })
     }
 
+    /// Whether the guest has made it, and nobody else has changed it or its names.
+    pub fn is_untouched(&self, node: u64) -> bool {
+        (lock(&self.table).watches.get(&node)).is_some_and(|watch| watch.is_untouched)
+    }
+
+    pub fn touch(&self, node: u64) {
+        if let Some(watch) = lock(&self.table).watches.get_mut(&node) {
+            watch.is_untouched = false;
+        }
+    }
+
     fn watch(&self, path: &CStr, kinds: Kind) -> Result<i32, Errno> {
         let flags = WatchFlags::from_bits_retain(kinds.bits()) | WatchFlags::MASK_ADD;
         let inotify = self.inotify.as_ref().ok_or(Errno::NOSYS)?;
@@ -238,7 +248,6 @@ impl Watches {
             quiet_since: if is_new { 0 } else { table.clock },
             is_the_guests: is_new,
             is_contended: false,
-            is_untouched: is_new,
         };
         let watch = Watch {
             descriptor,
@@ -246,6 +255,7 @@ impl Watches {
             own_changes: Kind::empty(),
             status,
             contended_at: None,
+            is_untouched: is_new,
         };
         table.watches.insert(node, watch);
         table.directories += usize::from(is_directory);
@@ -409,7 +419,7 @@ impl Watches {
                 self.count(&mut table.clock, 0..SLOTS);
                 for (&node, watch) in &mut table.watches {
                     self.revoke(node);
-                    (watch.status.quiet_since, watch.status.is_untouched) = (table.clock, false);
+                    (watch.status.quiet_since, watch.is_untouched) = (table.clock, false);
                 }
                 table.subscriptions.overflow();
                 if count > MAX_EVENTS {

@@ -156,6 +156,46 @@ fn data_stays_within_the_room_that_the_guest_gives_and_the_buffer() {
 }
 
 #[test]
+fn a_read_gives_no_more_than_the_buffer_holds() {
+    let dir = scratch();
+    let mut guest = Guest::new(&dir);
+    let contents = Vec::from_iter((0..100_000u32).map(|place| (place % 251) as u8));
+    fs::write(guest.path("f"), &contents).unwrap();
+    let read = request(op::READ, guest.lookup(ROOT, "f").node);
+    for (offset, size, len) in [(1, 10, 10), (5, u64::MAX, 65_536), (99_000, 4096, 1000)] {
+        let read = Request {
+            offset,
+            size,
+            ..read
+        };
+        assert_eq!(guest.read_port(&encode(read, &[])), Ok(Some(len as u32)));
+        let (mut data, place) = (vec![0; len], GuestAddress(BUFFER + port::DATA as u64));
+        (guest.client.driver.memory.read_slice(&mut data, place)).unwrap();
+        assert!(data == contents[offset as usize..][..len], "at {offset}");
+    }
+}
+
+#[test]
+fn a_directory_that_could_not_be_removed_is_counted_as_it_has_lost_its_watch() {
+    let dir = scratch();
+    let mut guest = Guest::new(&dir);
+    fs::create_dir_all(guest.path("d/theirs")).unwrap();
+    let other = guest.lookup(ROOT, "d").node;
+    let before = guest.changed(other);
+    let rmdir = Request {
+        other,
+        size: 1,
+        mode: libc::S_IFDIR,
+        flags: ask::LAST_USE,
+        ..request(op::UNLINK, ROOT)
+    };
+    let error = guest.by_port(rmdir, b"d\0").unwrap().error;
+    assert_eq!(error, libc::ENOTEMPTY as u32);
+    assert!(guest.slot(other) > before);
+    assert_ne!(guest.getattr(other).unwrap().flags & is::WATCHED, 0);
+}
+
+#[test]
 fn only_a_listing_may_overtake_the_queue() {
     let dir = scratch();
     let mut guest = Guest::new(&dir);
@@ -179,7 +219,7 @@ fn what_could_take_long_is_declined() {
         flags: ask::AHEAD,
         ..request(op::LOOKUP, ROOT)
     };
-    let long = [op::HELLO, op::FSYNC, op::READ, op::WRITE].map(|op| request(op, ROOT));
+    let long = [op::HELLO, op::FSYNC, op::COPY, op::WRITE].map(|op| request(op, ROOT));
     for request in long.into_iter().chain([ahead, request(op::GETATTR, 77)]) {
         assert!(guest.by_port(request, b"f\0").is_none(), "{request:?}");
     }
