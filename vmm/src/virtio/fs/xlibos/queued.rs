@@ -1,6 +1,6 @@
 //! Applies the guest's queue. It is in the guest's memory, so each record is read once, and checked.
 
-use std::io;
+use std::{io, mem};
 
 use vm_memory::ByteValued;
 
@@ -25,6 +25,11 @@ pub fn fits(memory: &Memory, ring: Ring) -> bool {
         && memory::slice(memory, ring.address, ring.size as usize).is_some()
 }
 
+fn is_last_use(request: &Request) -> bool {
+    request.op == op::UNLINK && request.has(ask::LAST_USE)
+}
+
+#[derive(Clone)]
 struct Records<'a> {
     memory: &'a Memory,
     ring: Ring,
@@ -103,9 +108,12 @@ impl Server {
         window: &mut Window<'w>,
         records: &mut Records<'w>,
     ) -> Result<(), Fault> {
-        let (mut made, mut left) = (None, BATCH);
+        let (mut made, mut left, mut has_forgone) = (None, BATCH, false);
         while records.ring.tail < records.head && left > 0 {
             let (request, rest) = records.next()?;
+            if is_last_use(&request) && !mem::replace(&mut has_forgone, true) {
+                self.forgo_ahead(records.clone(), left);
+            }
             // A subscriber to its directory would take those events for another's.
             let fills = |node: &mut u64| {
                 matches!(request.op, op::WRITE | op::SETATTR)
@@ -124,6 +132,25 @@ impl Server {
             self.watch_made(node);
         }
         Ok(())
+    }
+
+    /// Ends the watches of all files that the next records remove. Each that ends alone can have the
+    /// host's kernel wake a thread to free it. A directory's is spared the events of its files too.
+    fn forgo_ahead(&self, mut records: Records, mut left: usize) {
+        let watches = &self.coherence.watches;
+        // A subscriber would take the events of the changes before that for another's.
+        if watches.has_subscribers() {
+            return;
+        }
+        while records.ring.tail < records.head
+            && left > 0
+            && let Ok((request, _)) = records.next()
+        {
+            if is_last_use(&request) {
+                watches.forgo(request.other);
+            }
+            left -= 1;
+        }
     }
 
     fn watch_made(&self, node: u64) {

@@ -330,6 +330,10 @@ impl Watches {
     }
 
     fn end_quietly(&self, table: &mut Table, node: u64) {
+        // Only the file's own events tell that those of its directory were the guest's doing.
+        if !table.subscriptions.nodes.is_empty() {
+            self.read_events(table);
+        }
         if let Some(Watch { descriptor, .. }) = table.remove(node)
             && let Entry::Occupied(mut nodes) = table.nodes.entry(descriptor)
         {

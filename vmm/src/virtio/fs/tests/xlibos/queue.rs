@@ -83,6 +83,37 @@ fn a_failure_is_told_once_is_logged_and_keeps_the_file_from_replacing_another() 
 }
 
 #[test]
+fn a_run_of_removals_is_neither_counted_nor_told_to_a_subscriber() {
+    for subscribes in [false, true] {
+        let dir = scratch();
+        let mut guest = Guest::new(&dir);
+        let files = [(OWN, "a"), (OWN + 2, "b"), (OWN + 4, "c")];
+        for (node, text) in files {
+            guest.queue_file(node, text);
+        }
+        guest.wait();
+        if subscribes {
+            guest.call(request(op::SUBSCRIBE, ROOT), &[]).unwrap();
+        }
+        let watches = &guest.coherence().watches;
+        let clock = watches.clock();
+        for (other, text) in files {
+            guest.queue_write(other, 0, b"data");
+            let (flags, unlink) = (ask::LAST_USE, request(op::UNLINK, ROOT));
+            let unlink = Request {
+                other,
+                flags,
+                ..unlink
+            };
+            guest.queue(unlink, &name(text));
+        }
+        guest.wait();
+        assert!(files.iter().all(|(_, text)| !guest.path(text).exists()));
+        assert_eq!((watches.clock(), watches.has_events()), (clock, false));
+    }
+}
+
+#[test]
 fn an_impossible_record_ends_the_vm() {
     let record = |op, len| Request {
         len,
