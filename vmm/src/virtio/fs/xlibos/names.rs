@@ -205,9 +205,6 @@ impl Call<'_, '_> {
         let removed = (self.window).change_names(&[(node, Kind::DELETE, name)], remove);
         if request.has(ask::LAST_USE) && (removed.is_ok() || self.is_queued()) {
             self.forget(request.other);
-        } else if request.has(ask::LAST_USE) {
-            // Without its watch, nothing would tell the guest of a directory's new names.
-            self.session.watches.spoil(request.other);
         }
         removed
     }

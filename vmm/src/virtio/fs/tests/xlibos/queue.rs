@@ -114,6 +114,25 @@ fn a_run_of_removals_is_neither_counted_nor_told_to_a_subscriber() {
 }
 
 #[test]
+fn a_directory_that_could_not_be_removed_is_counted() {
+    let dir = scratch();
+    let mut guest = Guest::new(&dir);
+    fs::create_dir_all(guest.path("d/theirs")).unwrap();
+    let other = guest.lookup(ROOT, "d").node;
+    let before = guest.changed(other);
+    let rmdir = Request {
+        other,
+        size: 1,
+        mode: libc::S_IFDIR,
+        flags: ask::LAST_USE,
+        ..request(op::UNLINK, ROOT)
+    };
+    guest.queue(rmdir, b"d\0");
+    assert!(guest.changed(other) > before);
+    assert!(guest.path("d/theirs").exists());
+}
+
+#[test]
 fn an_impossible_record_ends_the_vm() {
     let record = |op, len| Request {
         len,

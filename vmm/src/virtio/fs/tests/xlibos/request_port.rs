@@ -176,26 +176,6 @@ fn a_read_gives_no_more_than_the_buffer_holds() {
 }
 
 #[test]
-fn a_directory_that_could_not_be_removed_is_counted_as_it_has_lost_its_watch() {
-    let dir = scratch();
-    let mut guest = Guest::new(&dir);
-    fs::create_dir_all(guest.path("d/theirs")).unwrap();
-    let other = guest.lookup(ROOT, "d").node;
-    let before = guest.changed(other);
-    let rmdir = Request {
-        other,
-        size: 1,
-        mode: libc::S_IFDIR,
-        flags: ask::LAST_USE,
-        ..request(op::UNLINK, ROOT)
-    };
-    let error = guest.by_port(rmdir, b"d\0").unwrap().error;
-    assert_eq!(error, libc::ENOTEMPTY as u32);
-    assert!(guest.slot(other) > before);
-    assert_ne!(guest.getattr(other).unwrap().flags & is::WATCHED, 0);
-}
-
-#[test]
 fn only_a_listing_may_overtake_the_queue() {
     let dir = scratch();
     let mut guest = Guest::new(&dir);
