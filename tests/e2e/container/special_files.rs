@@ -2,13 +2,16 @@
 
 use std::os::unix::fs::FileTypeExt;
 
-use runxc_tests::{Runtime, on_both, scratch, skip};
+use runxc_tests::{Ext4, Run, Runtime, on_both, scratch, sh, skip};
 use rustix::fs::{XattrFlags, setxattr};
 use rustix::io::Errno;
 
 use super::busybox;
 
-on_both!(they_work_in_the_container_and_last);
+on_both!(
+    they_work_in_the_container_and_last,
+    a_default_acl_decides_a_device_node_s_mode
+);
 
 fn they_work_in_the_container_and_last(runtime: Runtime) {
     let volume = scratch();
@@ -33,4 +36,15 @@ fn they_work_in_the_container_and_last(runtime: Runtime) {
     assert_eq!(found, expected);
     let on_host = volume.path().join("d/zero").metadata().unwrap().file_type();
     assert_eq!(on_host.is_char_device(), runtime == Runtime::Runc);
+}
+
+fn a_default_acl_decides_a_device_node_s_mode(runtime: Runtime) {
+    let disk = Ext4::mount();
+    let prepare = "mkdir acl plain; setfacl --default --modify u::r,g::rw,o::- acl";
+    sh(prepare).current_dir(disk.path()).run().ok();
+    let container = busybox(runtime).bind(disk.path(), "/v", "rw");
+    let container = container
+        .capability("CAP_MKNOD")
+        .sh("cd /v; umask 022; mknod acl/node c 1 5; mknod plain/node c 1 5; stat -c %a */node");
+    assert_eq!(container.run().ok(), "460\n644");
 }

@@ -111,7 +111,9 @@ impl Call<'_, '_> {
         let (dir, context, more) = (self.request.node, self.context(), self.groups());
         let (requests, session) = (&self.server.requests, self.session);
         self.expect_device_in(dir)?;
-        let make = || requests.mknod(context, dir, name, libc::S_IFREG | 0o600, 0, 0, more);
+        // The host's kernel decides the mode, by the umask or by the directory's default ACL.
+        let (regular, umask) = (mode & !libc::S_IFMT | libc::S_IFREG, self.request.umask);
+        let make = || requests.mknod(context, dir, name, regular, 0, umask, more);
         let mut entry = self
             .window
             .change_names(&[(dir, Kind::CREATE, name)], make)?;
@@ -126,8 +128,10 @@ impl Call<'_, '_> {
                 session.resolve(entry.inode)?,
                 format!("{letter} {major} {minor}"),
             );
+            // Setting an attribute takes the right to write.
+            session.host.chmod(&file, entry.attr.mode | libc::S_IWUSR)?;
             session.host.set_xattr(&file, DEVICE, text.as_bytes(), 0)?;
-            session.host.chmod(&file, mode & !self.request.umask)?;
+            session.host.chmod(&file, entry.attr.mode)?;
             file.attr()
         };
         entry.attr = finish().inspect_err(|_| {
