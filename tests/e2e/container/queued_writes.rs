@@ -5,12 +5,15 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
-use runxc_tests::{Container, Run, Runtime, on_both, scratch, sh, signal};
+use runxc_tests::{Container, Ext4, Run, Runtime, on_both, scratch, sh, signal};
 use rustix::process::Signal;
 
 use super::busybox;
 
-on_both!(a_disk_that_fills_up_refuses_the_very_write);
+on_both!(
+    a_disk_that_fills_up_refuses_the_very_write,
+    a_file_of_the_largest_size_refuses_the_very_write,
+);
 
 const COUNT: &str = "exec 3>/v/count; n=0; while :; do
     n=$((n + 1)); echo $n >&3; [ $((n % 7)) != 0 ] || echo \"wrote $n\"; done";
@@ -68,6 +71,15 @@ fn a_disk_that_fills_up_refuses_the_very_write(runtime: Runtime) {
     let filled = container.sh("dd if=/dev/zero of=/v/file bs=16k").run();
     filled.fails_with("No space left on device");
     filled.fails_with("512+0 records out");
+}
+
+fn a_file_of_the_largest_size_refuses_the_very_write(runtime: Runtime) {
+    const EXT4_LIMIT: u64 = (16 << 40) - 4096;
+    let disk = Ext4::mount();
+    let container = busybox(runtime).bind(disk.path(), "/v", "rw").sh(&format!(
+        "exec 3>>/v/file; echo >&3; truncate -s {EXT4_LIMIT} /v/file; echo >&3"
+    ));
+    container.run().fails_with("write error: File too large");
 }
 
 /// The script writes until that fails. Its first write has shown it a disk with room.
