@@ -3,12 +3,14 @@
 use std::fs;
 use std::process::Command;
 
-use runxc_tests::{Podman, Run, Runtime, on_both, program, scratch, sh};
+use runxc_tests::{Container, Ext4, Podman, Run, Runtime, on_both, program, scratch, sh};
 
 use super::busybox;
 
 on_both!(
     files_behave_and_are_on_the_host_after_the_exit,
+    birth_times_are_the_hosts,
+    direct_io_needs_only_a_sector,
     #[ignore = "long"]
     files_behave_on_the_engines_overlay,
     #[ignore = "long"]
@@ -40,6 +42,31 @@ fn files_behave_and_are_on_the_host_after_the_exit(runtime: Runtime) {
     for dir in [&container.rootfs.join("root"), volume.path()] {
         assert_eq!(fs::read_to_string(dir.join("mapped")).unwrap(), "abcdef");
     }
+}
+
+fn birth_times_are_the_hosts(runtime: Runtime) {
+    const LIST: &str = r"stat -c '%n %.9W' . *";
+    let volume = scratch();
+    let on_host = |script| sh(script).current_dir(&volume).run().ok();
+    // So many that the guest looks most of them up ahead.
+    on_host("touch {1..50}; mkdir directory; ln -s 1 link");
+    let container = Container::system().runtime(runtime);
+    let container = container.bind(&volume, "/volume", "rw");
+    let script = format!("cd /volume; echo >new; mkdir new-directory; echo >>2; {LIST} | sort");
+    let (inside, outside) = (container.sh(&script).run().ok(), on_host(LIST));
+    assert!(!outside.contains(" 0."), "the host keeps none: {outside}");
+    let mut outside = Vec::from_iter(outside.lines());
+    outside.sort();
+    assert_eq!(Vec::from_iter(inside.lines()), outside);
+}
+
+fn direct_io_needs_only_a_sector(runtime: Runtime) {
+    let disk = Ext4::mount();
+    let container = busybox(runtime).bind(disk.path(), "/v", "rw");
+    assert_eq!(
+        container.program(&["direct_io", "/v/file"]).run().ok(),
+        "512"
+    );
 }
 
 fn files_behave_on_the_engines_overlay(runtime: Runtime) {

@@ -66,6 +66,15 @@ pub struct Inode {
     pub is_mount_root: bool,
     /// It is immutable, or can only be appended to.
     pub is_fixed: bool,
+    /// FUSE's attributes have no place for it. It changes when an overlay copies the file up.
+    birth: AtomicU64,
+}
+
+/// A regular file with one name, of which the server has no descriptor.
+pub struct PlainFile {
+    pub identity: Identity,
+    pub attr: Attr,
+    pub birth: u64,
 }
 
 pub struct Host {
@@ -191,12 +200,23 @@ impl Inode {
             kind: FileType::from_raw_mode(status.stx_mode.into()),
             is_mount_root: has(StatxAttributes::MOUNT_ROOT),
             is_fixed: has(StatxAttributes::IMMUTABLE | StatxAttributes::APPEND),
+            birth: birth(&status).into(),
         };
         Ok((inode, attr(&status)))
     }
 
     pub fn attr(&self) -> io::Result<Attr> {
-        Ok(attr(&examine(&self.fd, c"")?))
+        Ok(self.note(&examine(&self.fd, c"")?))
+    }
+
+    /// As of when its attributes were last read.
+    pub fn birth(&self) -> u64 {
+        self.birth.load(Relaxed)
+    }
+
+    fn note(&self, status: &Statx) -> Attr {
+        self.birth.store(birth(status), Relaxed);
+        attr(status)
     }
 
     /// Those of `child`, if `name` in this directory still leads to it.
@@ -204,17 +224,21 @@ impl Inode {
         let status = examine(&self.fd, name).ok()?;
         (identity(&status) == child.identity).then(|| Attr {
             flags: self.flags_of(child),
-            ..attr(&status)
+            ..child.note(&status)
         })
     }
 
     /// What `name` in this directory leads to, if that is a regular file with no other name.
-    pub fn plain_file(&self, name: &CStr) -> io::Result<Option<(Identity, Attr)>> {
+    pub fn plain_file(&self, name: &CStr) -> io::Result<Option<PlainFile>> {
         let status = examine(&self.fd, name)?;
         let is_plain = FileType::from_raw_mode(status.stx_mode.into()).is_file()
             && status.stx_nlink == 1
             && status.stx_mnt_id == self.identity.place.2;
-        Ok(is_plain.then(|| (identity(&status), attr(&status))))
+        Ok(is_plain.then(|| PlainFile {
+            identity: identity(&status),
+            attr: attr(&status),
+            birth: birth(&status),
+        }))
     }
 
     /// The guest gives another mount a device number of its own, so that inode numbers cannot clash.
@@ -232,7 +256,7 @@ fn examine(dir: &Descriptor, name: &CStr) -> io::Result<Statx> {
         true => AtFlags::EMPTY_PATH,
         false => AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT,
     };
-    let wanted = StatxFlags::BASIC_STATS | StatxFlags::MNT_ID;
+    let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID;
     Ok(statx(dir, name, flags, wanted)?)
 }
 
@@ -245,6 +269,21 @@ fn identity(status: &Statx) -> Identity {
             status.stx_mnt_id,
         ),
     }
+}
+
+/// In nanoseconds since 1970, or 0 if the file system keeps none.
+fn birth(status: &Statx) -> u64 {
+    let (time, is_known) = (
+        status.stx_btime,
+        status.stx_mask & StatxFlags::BTIME.bits() != 0,
+    );
+    let seconds = u64::try_from(time.tv_sec).ok().filter(|_| is_known);
+    let nanoseconds = |seconds: u64| {
+        seconds
+            .checked_mul(1_000_000_000)?
+            .checked_add(time.tv_nsec.into())
+    };
+    seconds.and_then(nanoseconds).unwrap_or(0)
 }
 
 fn attr(status: &Statx) -> Attr {

@@ -333,8 +333,8 @@ impl Device for Fs {
     }
 
     fn restore(&mut self, saved: &Saved) -> Result<(), StateError> {
-        if saved.version == ClientState::VERSION {
-            let state = saved.open()?;
+        if saved.version > FsState::VERSION {
+            let state = ClientState::open(saved)?;
             self.reset();
             return self.service.xlibos.restore(state);
         }

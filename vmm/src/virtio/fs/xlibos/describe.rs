@@ -181,12 +181,12 @@ impl Call<'_, '_> {
             quiet_since: status.map_or(u64::MAX, |status| status.quiet_since),
             flags,
             lease: lease as u32,
-            ..self.plain_description(file.id, &attr)
+            ..self.plain_description(file.id, &attr, file.birth())
         })
     }
 
     /// With nothing that the guest may rely on.
-    pub(super) fn plain_description(&self, node: u64, attr: &Attr) -> wire::Attr {
+    pub(super) fn plain_description(&self, node: u64, attr: &Attr, birth: u64) -> wire::Attr {
         wire::Attr {
             node,
             ino: attr.ino,
@@ -201,6 +201,7 @@ impl Call<'_, '_> {
             rdev: attr.rdev,
             blksize: attr.blksize,
             late_error: self.server.failures.take(node),
+            birth,
             ..wire::Attr::default()
         }
     }

@@ -6,12 +6,11 @@
 use std::ffi::CStr;
 use std::io;
 
-use virtiofsd::fuse::Attr;
-
 use super::describe::{flag, is_recent};
 use super::wire::{self, ask, is};
 use super::{Call, Route};
 use crate::virtio::fs::component;
+use crate::virtio::fs::host::PlainFile;
 
 /// A watch costs about as much as these. A file gets one after them, if there is room by then.
 const GLANCES_PER_WATCH: u8 = 3;
@@ -45,14 +44,14 @@ impl Call<'_, '_> {
         }
         component(name)?;
         let (number, directory) = (session.watches.begin_glance(), session.resolve(parent)?);
-        let Some((identity, attr)) = directory.plain_file(name)? else {
+        let Some(file) = directory.plain_file(name)? else {
             return Ok(None);
         };
-        if attr.size == 0 && session.host.stands_for_device(&directory, name) {
+        if file.attr.size == 0 && session.host.stands_for_device(&directory, name) {
             return Ok(None);
         }
-        let node = (session.tables().nodes).enter_unopened(parent, name, identity, &attr);
-        Ok(node.map(|node| self.describe_glance(node, &attr, number)))
+        let node = (session.tables().nodes).enter_unopened(parent, name, file.identity, &file.attr);
+        Ok(node.map(|node| self.describe_glance(node, &file, number)))
     }
 
     /// The guest asks this only of a node that it knows as a regular file.
@@ -61,16 +60,16 @@ impl Call<'_, '_> {
         (self.may_glance() && self.wants_glance(Some(node))).then_some(())?;
         let (parent, name) = session.tables().nodes.place_of(node)?;
         let number = session.watches.begin_glance();
-        let (_, attr) = session.resolve(parent).ok()?.plain_file(&name).ok()??;
-        session.tables().nodes.get(node).ok()?.glance(&attr)?;
-        Some(self.describe_glance(node, &attr, number))
+        let file = session.resolve(parent).ok()?.plain_file(&name).ok()??;
+        session.tables().nodes.get(node).ok()?.glance(&file.attr)?;
+        Some(self.describe_glance(node, &file, number))
     }
 
-    fn describe_glance(&self, node: u64, attr: &Attr, number: u64) -> wire::Attr {
+    fn describe_glance(&self, node: u64, file: &PlainFile, number: u64) -> wire::Attr {
         wire::Attr {
             quiet_since: number,
-            flags: is::GLANCED | is::LOCAL | flag(is::RECENT, is_recent(attr)),
-            ..self.plain_description(node, attr)
+            flags: is::GLANCED | is::LOCAL | flag(is::RECENT, is_recent(&file.attr)),
+            ..self.plain_description(node, &file.attr, file.birth)
         }
     }
 }

@@ -17,7 +17,7 @@ pub mod wire;
 
 use std::ffi::CStr;
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use rustix::fs::inotify::ReadFlags as Kind;
@@ -63,6 +63,8 @@ pub struct Server {
     owed: Mutex<Vec<u64>>,
     survey: Mutex<Survey>,
     has_port: AtomicBool,
+    /// Of the protocol, as the guest speaks it.
+    version: AtomicU32,
 }
 
 /// How a request has come.
@@ -103,7 +105,12 @@ impl Server {
             owed: Mutex::default(),
             survey: Mutex::default(),
             has_port: AtomicBool::new(false),
+            version: wire::VERSION.into(),
         }
+    }
+
+    fn version(&self) -> u32 {
+        self.version.load(Relaxed)
     }
 
     /// Returns the length of the reply.
@@ -125,7 +132,11 @@ impl Server {
         input: Buffers<'w>,
         mut output: Buffers<'w>,
     ) -> Result<usize, Fault> {
-        let (mut front, room) = (output.split_front(size_of::<Reply>())?, output.len());
+        let version = match request.op {
+            op::HELLO => request.flags,
+            _ => self.version(),
+        };
+        let (mut front, room) = (output.split_front(wire::reply_len(version))?, output.len());
         let mut window = self.coherence.watches.window();
         if route == Route::Port {
             // No transport counts the others' changes before this reply.
@@ -172,11 +183,12 @@ impl Server {
         self.failures.clear();
     }
 
-    fn attach(&self, page: u64, ring: Ring, clock: u64) -> io::Result<()> {
+    fn attach(&self, version: u32, page: u64, ring: Ring, clock: u64) -> io::Result<()> {
         let coherence = &self.coherence;
         if !coherence.page.fits(page) || !queued::fits(&coherence.page.memory, ring) {
             return Err(errno(libc::EINVAL));
         }
+        self.version.store(version, Relaxed);
         coherence.page.move_to(Some(page));
         (coherence.page).set(HAS_PORT, self.has_port.load(Relaxed).into());
         coherence.queue.attach(ring);
@@ -292,7 +304,7 @@ impl<'a> Call<'a, '_> {
     }
 
     fn hello(&mut self) -> io::Result<()> {
-        if self.request.flags != wire::VERSION {
+        if !wire::VERSIONS.contains(&self.request.flags) {
             return Err(errno(libc::EPROTO));
         }
         self.server.end();
@@ -303,7 +315,7 @@ impl<'a> Call<'a, '_> {
             tail: 0,
         };
         self.reply.value = self.server.max_holds as u64;
-        self.server.attach(self.request.offset, ring, 0)
+        (self.server).attach(self.request.flags, self.request.offset, ring, 0)
     }
 
     fn forget(&mut self, node: u64) {

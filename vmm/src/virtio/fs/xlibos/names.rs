@@ -73,12 +73,14 @@ impl Call<'_, '_> {
             self.request.node,
             self.session,
         );
-        while !self.parts.is_empty() && self.output.len() >= size_of::<wire::Attr>() {
+        let len = wire::attr_len(self.server.version());
+        while !self.parts.is_empty() && self.output.len() >= len {
             let (name, path) = (self.name()?, || session.tables().nodes.path(node));
             // It must not wait for a file system that nobody has asked for.
             let is_mount = mounts.is_mount_point(path, &name.to_string_lossy());
             let found = (!is_mount).then(|| self.find(name).ok()).flatten();
-            self.output.write(found.unwrap_or_default().as_slice());
+            self.output
+                .write(&found.unwrap_or_default().as_slice()[..len]);
             self.reply.value += 1;
         }
         Ok(())

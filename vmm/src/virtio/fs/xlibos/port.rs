@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use vm_memory::ByteValued;
 
-use super::wire::{Reply, Request, ask, op, port};
+use super::wire::{Request, ask, op, port, reply_len};
 use super::{Parts, Route, Server, read_parts};
 use crate::memory;
 use crate::virtio::Fault;
@@ -38,7 +38,7 @@ impl Server {
         input.read(request.as_mut_slice());
         let parts = read_parts(&request, &mut input).ok()?;
         let room = (request.size as usize).min(port::LEN - port::DATA);
-        output.append(buffer.subslice(0, size_of::<Reply>()).ok()?);
+        output.append(buffer.subslice(0, reply_len(self.version())).ok()?);
         output.append(buffer.subslice(port::DATA, room).ok()?);
         self.stays_local(&request, &parts).then_some(PortRequest {
             request,
@@ -98,6 +98,6 @@ impl Server {
         self.coherence.watches.end_glance();
         let (request, input) = (posted.request, Buffers::default());
         let len = self.reply(Route::Port, request, &posted.parts, input, posted.output)?;
-        Ok((len - size_of::<Reply>()) as u32)
+        Ok(len.saturating_sub(reply_len(self.version())) as u32)
     }
 }

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::Server;
 use super::deleted::DeletedFile;
 use super::holds::Hold;
-use super::wire::ask::FOR_READING;
+use super::wire::{VERSIONS, ask::FOR_READING};
 use crate::dax::Extent;
-use crate::state::{State, StateError};
+use crate::state::{Saved, State, StateError};
 use crate::sync::lock;
 use crate::virtio::Fault;
 use crate::virtio::fs::coherence::Ring;
@@ -18,6 +18,13 @@ use crate::virtio::fs::session::FsState;
 
 #[derive(Serialize, Deserialize)]
 pub struct ClientState {
+    protocol: u32,
+    client: ClientStateV2,
+}
+
+/// Its guest speaks version 1 of the protocol.
+#[derive(Serialize, Deserialize)]
+struct ClientStateV2 {
     session: FsState,
     page: u64,
     ring: Ring,
@@ -32,7 +39,24 @@ pub struct ClientState {
 /// Version 1 is that of a guest which speaks FUSE.
 impl State for ClientState {
     const KIND: &str = FsState::KIND;
+    const VERSION: u16 = 3;
+}
+
+impl State for ClientStateV2 {
+    const KIND: &str = FsState::KIND;
     const VERSION: u16 = 2;
+}
+
+impl ClientState {
+    pub fn open(saved: &Saved) -> Result<Self, StateError> {
+        match saved.version {
+            ClientStateV2::VERSION => (saved.open()).map(|client| Self {
+                protocol: 1,
+                client,
+            }),
+            _ => saved.open(),
+        }
+    }
 }
 
 impl Server {
@@ -42,7 +66,7 @@ impl Server {
         let copied = Vec::from_iter(deleted.iter().map(|file| file.node));
         session.check_names(holds.keys().copied().filter(|node| !copied.contains(node)))?;
         let subscribed = self.coherence.watches.subscribed();
-        Ok(ClientState {
+        let client = ClientStateV2 {
             session: session.save(&copied)?,
             deleted,
             page,
@@ -52,13 +76,17 @@ impl Server {
             subscribed: [subscribed, lock(&self.owed).clone()].concat(),
             failures: self.failures.untold(),
             mapped: self.mapped(),
-        })
+        };
+        let protocol = self.version();
+        Ok(ClientState { protocol, client })
     }
 
     pub fn restore(&self, state: ClientState) -> Result<(), StateError> {
         let (session, damaged) = (&self.requests.session, || {
             StateError::Damaged(FsState::KIND)
         });
+        let protocol = Some(state.protocol).filter(|version| VERSIONS.contains(version));
+        let (protocol, state) = (protocol.ok_or_else(damaged)?, state.client);
         let begun = session.begin(virtiofsd::filesystem::FsOptions::empty());
         begun.map_err(|_| StateError::Unavailable("the share cannot be opened".into()))?;
         let copies = state.deleted.iter().map(|file| self.restore_deleted(file));
@@ -79,7 +107,7 @@ impl Server {
         self.failures.restore(state.failures);
         *lock(&self.owed) = state.subscribed;
         let clock = Some(state.clock).filter(|&clock| clock < u64::MAX / 2);
-        let attached = self.attach(state.page, state.ring, clock.ok_or_else(damaged)?);
+        let attached = self.attach(protocol, state.page, state.ring, clock.ok_or_else(damaged)?);
         attached.map_err(|_| damaged())
     }
 

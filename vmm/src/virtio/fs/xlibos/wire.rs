@@ -1,9 +1,12 @@
 //! X-LibOS's requests and their replies. `fs/sharefs/protocol.h`, in the kernel series, says what
 //! each field means. Snapshots hold kernels that speak this, so it only ever grows.
 
+use std::mem::offset_of;
+
 use vm_memory::ByteValued;
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
+pub const VERSIONS: std::ops::RangeInclusive<u32> = 1..=VERSION;
 
 /// They lie beyond FUSE's opcodes, in the same place of a request.
 pub mod op {
@@ -132,6 +135,8 @@ pub struct Attr {
     pub flags: u32,
     pub lease: u32,
     pub late_error: u32,
+    /// From version 2 on.
+    pub birth: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -152,7 +157,19 @@ unsafe impl ByteValued for Attr {}
 unsafe impl ByteValued for Reply {}
 
 pub const REQUEST_LEN: usize = size_of::<Request>();
-const _: () = assert!(REQUEST_LEN == 64 && size_of::<Attr>() == 112 && size_of::<Reply>() == 136);
+const _: () = assert!(REQUEST_LEN == 64 && size_of::<Attr>() == 120 && size_of::<Reply>() == 144);
+
+/// How much of an `Attr` a guest of this version has room for.
+pub fn attr_len(version: u32) -> usize {
+    match version {
+        1 => offset_of!(Attr, birth),
+        _ => size_of::<Attr>(),
+    }
+}
+
+pub fn reply_len(version: u32) -> usize {
+    offset_of!(Reply, attr) + attr_len(version)
+}
 
 impl Request {
     pub fn has(&self, flag: u32) -> bool {

@@ -6,6 +6,7 @@ mod lock_port;
 mod programs;
 mod queue;
 mod request_port;
+mod versions;
 mod watches;
 
 use vm_memory::{Bytes, GuestAddress};
@@ -36,6 +37,16 @@ fn request(op: u32, node: u64) -> Request {
     }
 }
 
+fn hello() -> Request {
+    Request {
+        flags: wire::VERSION,
+        offset: PAGE,
+        other: RING,
+        size: RING_SIZE,
+        ..request(op::HELLO, 0)
+    }
+}
+
 fn encode(mut request: Request, parts: &[u8]) -> Vec<u8> {
     request.len = (wire::REQUEST_LEN + parts.len()) as u32;
     [request.as_slice(), parts].concat()
@@ -62,14 +73,7 @@ impl Guest {
         self.client.driver.start(0);
         self.head = 0;
         self.client.driver.poke(PAGE, [0, 0, BUFFER]);
-        let hello = Request {
-            flags: wire::VERSION,
-            offset: PAGE,
-            other: RING,
-            size: RING_SIZE,
-            ..request(op::HELLO, 0)
-        };
-        self.call(hello, &[]).unwrap();
+        self.call(hello(), &[]).unwrap();
         self.getattr(ROOT).unwrap();
     }
 
