@@ -1,4 +1,4 @@
-//! A directory on ext4, whatever the machine's own file systems are.
+//! A directory on ext4 or on a tmpfs, whatever the machine's own file systems are.
 
 use std::path::{Path, PathBuf};
 
@@ -32,7 +32,27 @@ impl Ext4 {
 
 impl Drop for Ext4 {
     fn drop(&mut self) {
-        // A panic here would hide the test's own.
-        let _ = sh(r#"umount --lazy "$1""#).arg(&self.point).run();
+        unmount(&self.point);
     }
+}
+
+pub struct Tmpfs<'a>(&'a Path);
+
+impl<'a> Tmpfs<'a> {
+    pub fn mount(place: &'a Path, size: &str) -> Self {
+        let mut mount = sh(r#"mount -t tmpfs -o "size=$2" none "$1""#);
+        mount.arg(place).arg(size).run().ok();
+        Self(place)
+    }
+}
+
+impl Drop for Tmpfs<'_> {
+    fn drop(&mut self) {
+        unmount(self.0);
+    }
+}
+
+fn unmount(point: &Path) {
+    // A panic here would hide the test's own.
+    let _ = sh(r#"umount --lazy "$1""#).arg(point).run();
 }

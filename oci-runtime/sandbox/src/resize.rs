@@ -83,6 +83,6 @@ fn limit_host(
     cgroup.update(&HostLimits {
         resources,
         limits,
-        memory: limits.memory.map(|_| vm.host_memory()),
+        memory: limits.memory.map(|_| cgroup.memory_limit(vm)),
     })
 }

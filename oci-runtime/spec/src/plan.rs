@@ -77,17 +77,28 @@ impl Plan {
         self.volumes().map(|(place, _)| place.into()).collect()
     }
 
-    pub fn has_writable_volume(&self) -> bool {
-        let mut all = self.rootfs.mounts.iter();
-        all.any(|step| {
-            matches!(
-                step,
-                HostMount::Volume {
-                    read_only: None,
-                    ..
-                }
-            )
+    fn writable_volumes(&self) -> impl Iterator<Item = &Path> {
+        self.rootfs.mounts.iter().filter_map(|step| match step {
+            HostMount::Volume {
+                source,
+                read_only: None,
+                ..
+            } => Some(&**source),
+            _ => None,
         })
+    }
+
+    pub fn has_writable_volume(&self) -> bool {
+        self.writable_volumes().next().is_some()
+    }
+
+    /// Whether it can make files on a tmpfs of the host. Single files do not count, because
+    /// engines bind /etc/hosts from one into every container.
+    pub fn writes_to_host_memory(&self) -> bool {
+        let is_private = matches!(self.options.private_root(), Ok(Some(_)));
+        let root = (!is_private && !self.guest.read_only_root).then_some(&*self.rootfs.path);
+        let mut all = self.writable_volumes().chain(root);
+        all.any(|place| place.is_dir() && runxc_sys::mount::is_in_memory(place))
     }
 
     /// Whether its VM may get a block device: its own, or that of a later container of its pod.

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+use rustix::fs::{AtFlags, CWD, StatxFlags, statfs, statx};
 use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
@@ -147,6 +147,22 @@ pub fn table() -> io::Result<Vec<Entry>> {
         .split(|&byte| byte == b'\n')
         .filter_map(parse)
         .collect())
+}
+
+/// Whether what is written under `dir` goes to a tmpfs, itself or as an overlay's upper layer.
+pub fn is_in_memory(dir: &Path) -> bool {
+    let kind = |dir: &Path| Some(statfs(dir).ok()?.f_type);
+    let upper_layer = || {
+        let found = statx(CWD, dir, AtFlags::empty(), StatxFlags::MNT_ID).ok()?;
+        let mount = (table().ok()?.into_iter()).find(|it| it.id == found.stx_mnt_id)?;
+        let mut options = mount.fs_options.split(',');
+        let path = options.find_map(|option| option.strip_prefix("upperdir="))?;
+        kind(&unescape(path.as_bytes()))
+    };
+    match kind(dir) {
+        Some(libc::OVERLAYFS_SUPER_MAGIC) => upper_layer() == Some(libc::TMPFS_MAGIC),
+        other => other == Some(libc::TMPFS_MAGIC),
+    }
 }
 
 fn parse(line: &[u8]) -> Option<Entry> {

@@ -3,10 +3,12 @@
 use std::fs;
 use std::path::Path;
 
-use runxc_tests::{Container, Run, Running, sh, skip};
+use runxc_tests::{Container, Ext4, Run, Running, Tmpfs, scratch, sh, skip};
 
 fn waiting() -> Container {
-    Container::busybox().memory_mib(64).sh("echo up; sleep 999")
+    // The root may be on a tmpfs, and would then add to the limit.
+    let container = Container::busybox().set("/root/readonly", true);
+    container.memory_mib(64).sh("echo up; sleep 999")
 }
 
 /// Runs one of this directory's scripts in new namespaces, in the bundle, with the ID as `$1`.
@@ -52,6 +54,38 @@ fn version_2() {
     );
     container.command(&["delete"]).run().ok();
     assert!(!dir.exists());
+}
+
+#[test]
+fn only_a_writable_directory_in_memory_adds_to_the_limit() {
+    if !Path::new("/sys/fs/cgroup/cgroup.controllers").exists() {
+        skip!("this host has cgroup v1");
+    }
+    let (disk, memory) = (Ext4::mount(), scratch());
+    let _tmpfs = Tmpfs::mount(memory.path(), "8m");
+    let overlay = r#"cd "$1"; mkdir lower 'the upper' work overlay; touch file
+        mount -t overlay -o "lowerdir=$1/lower,upperdir=$1/the upper,workdir=$1/work" none overlay"#;
+    for place in [disk.path(), memory.path()] {
+        sh(overlay).arg(place).run().ok();
+    }
+    let limit = |container: Container| -> u64 {
+        let mut running = container.spawn();
+        running.wait_for("up");
+        let file = format!("/sys/fs/cgroup/{}/memory.max", container.id);
+        fs::read_to_string(file).unwrap().trim().parse().unwrap()
+    };
+    let plain = limit(waiting());
+    for (source, access, added_mib) in [
+        (memory.path().into(), "rw", 64),
+        (memory.path().join("overlay"), "rw", 64),
+        (memory.path().into(), "ro", 0),
+        (memory.path().join("file"), "rw", 0),
+        (disk.path().into(), "rw", 0),
+        (disk.path().join("overlay"), "rw", 0),
+    ] {
+        let added = limit(waiting().bind(&source, "/v", access)) - plain;
+        assert_eq!(added >> 20, added_mib, "{source:?} {access}");
+    }
 }
 
 #[test]

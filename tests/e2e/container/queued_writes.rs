@@ -1,11 +1,10 @@
 //! A write that the guest has queued is never lost in silence.
 
 use std::fs;
-use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
-use runxc_tests::{Container, Ext4, Run, Runtime, on_both, scratch, sh, signal};
+use runxc_tests::{Container, Ext4, Run, Runtime, Tmpfs, on_both, scratch, sh, signal};
 use rustix::process::Signal;
 
 use super::busybox;
@@ -44,23 +43,6 @@ fn every_write_that_was_reported_outlives_a_kill_of_any_part() {
             .take_while(|&(n, found)| found == Some(n))
             .count();
         assert!(count as u64 >= reported, "{victim}: {count} of {reported}");
-    }
-}
-
-struct Tmpfs<'a>(&'a Path);
-
-impl<'a> Tmpfs<'a> {
-    fn mount(place: &'a Path, size: &str) -> Self {
-        let mut mount = sh(r#"mount -t tmpfs -o "size=$2" none "$1""#);
-        mount.arg(place).arg(size).run().ok();
-        Self(place)
-    }
-}
-
-impl Drop for Tmpfs<'_> {
-    fn drop(&mut self) {
-        // A panic here would hide the test's own.
-        let _ = sh(r#"umount --lazy "$1""#).arg(self.0).run();
     }
 }
 

@@ -341,7 +341,10 @@ impl Creation<'_> {
         let record = &mut self.container.record;
         let launcher = Launcher::spawn(&record.id, vm, placement)?;
         let memory = self.plan.pod.as_ref().unwrap_or(limits).memory_bytes();
-        let memory = memory.map(|_| size.host_memory());
+        if memory.is_some() && self.plan.writes_to_host_memory() {
+            record.cgroup.allow_for_files();
+        }
+        let memory = memory.map(|_| record.cgroup.memory_limit(size));
         record.cgroup.create(
             launcher.pid(),
             &HostLimits {

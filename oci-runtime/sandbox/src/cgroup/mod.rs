@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 pub use oom::OomKills;
 pub use pod::pod_limits;
 use runxc_error::{Context, Error, Result};
+use runxc_spec::VmResources;
 use runxc_sys::{mount, privileges};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
@@ -57,6 +58,9 @@ pub struct Cgroup {
     #[serde(rename = "folders")]
     dirs: BTreeMap<String, PathBuf>,
     scope: Option<systemd::Scope>,
+    /// The container writes to a tmpfs, whose pages are charged here and cannot be reclaimed.
+    #[serde(default)]
+    holds_files: bool,
 }
 
 impl Cgroup {
@@ -80,6 +84,16 @@ impl Cgroup {
             return Err(Error::invalid("linux.cgroupsPath", "that cgroup is in use"));
         }
         Ok(cgroup)
+    }
+
+    pub fn allow_for_files(&mut self) {
+        self.holds_files = true;
+    }
+
+    /// Under runc, files on a tmpfs may take all of a container's memory. The guest's cache can
+    /// fill its RAM all the same, so they need that room beside it.
+    pub fn memory_limit(&self, vm: &VmResources) -> u64 {
+        vm.host_memory() + u64::from(self.holds_files) * vm.size.capacity
     }
 
     /// Makes the cgroup, with `pid` in it, or for 0 the calling process.

@@ -14,7 +14,7 @@ use super::{Cgroup, dirs, is_v2, write};
 pub fn pod_limits(cgroups_path: &Path) -> Option<PodLimits> {
     let pod = Cgroup {
         dirs: dirs(&parent_of(cgroups_path)?).ok()?,
-        scope: None,
+        ..Cgroup::default()
     };
     let read = |controller, files: [&str; 2]| {
         let text =

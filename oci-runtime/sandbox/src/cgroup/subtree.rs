@@ -135,7 +135,10 @@ fn below_caller(path: &Path) -> Result<Cgroup> {
         false => dirs(path),
     };
     let dirs = find().context("cannot find the cgroup hierarchies")?;
-    Ok(Cgroup { dirs, scope: None })
+    Ok(Cgroup {
+        dirs,
+        ..Cgroup::default()
+    })
 }
 
 /// The caller's cgroup, before any subtree moved it.
