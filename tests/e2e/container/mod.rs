@@ -1,6 +1,7 @@
 //! What a process sees inside its container. Every test also runs on runc, and one that expects
 //! something else there stands for a limit in docs/compatibility.md.
 
+mod append_only;
 mod arguments;
 mod clock;
 mod coherence;

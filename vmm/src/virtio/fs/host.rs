@@ -13,7 +13,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::fs::{
-    AtFlags, CWD, FileType, Mode, OFlags, Statx, StatxAttributes, StatxFlags, openat, statx,
+    AtFlags, CWD, FileType, Mode, OFlags, Statx, StatxAttributes, StatxFlags, fcntl_getfl,
+    fcntl_setfl, openat, statx,
 };
 use rustix::path::DecInt;
 use virtiofsd::fuse::{ATTR_SUBMOUNT, Attr};
@@ -27,6 +28,8 @@ const PLACE_ONLY: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW);
 /// It counts towards the server's limit.
 pub struct Descriptor {
     file: File,
+    /// The host would open it only with `O_APPEND`.
+    must_append: bool,
     _claim: Claim,
 }
 
@@ -105,6 +108,7 @@ impl Host {
         }
         Ok(Descriptor {
             file: open()?.into(),
+            must_append: false,
             _claim: claim,
         })
     }
@@ -131,12 +135,21 @@ impl Host {
     }
 
     /// Opens only regular files and directories. Any other could block, or reach a device.
+    ///
+    /// `APPEND` is used only if the file is append-only, since writers share descriptors.
     pub fn open(&self, inode: &Inode, flags: OFlags) -> io::Result<Descriptor> {
-        match inode.kind {
-            FileType::RegularFile | FileType::Directory => {
-                self.open_at(&self.proc_fds, inode.fd.name().as_c_str(), flags)
+        if !matches!(inode.kind, FileType::RegularFile | FileType::Directory) {
+            return Err(errno(libc::EBADF));
+        }
+        let open = |flags| self.open_at(&self.proc_fds, inode.fd.name().as_c_str(), flags);
+        match open(flags - OFlags::APPEND) {
+            Err(error) if is_forbidden(&error) && flags.contains(OFlags::APPEND) => {
+                Ok(Descriptor {
+                    must_append: true,
+                    ..open(flags)?
+                })
             }
-            _ => Err(errno(libc::EBADF)),
+            opened => opened,
         }
     }
 
@@ -183,6 +196,15 @@ impl Descriptor {
         let copy = rustix::io::dup(self)?;
         // SAFETY: nothing else has the copy.
         os_result(unsafe { libc::close(copy.into_raw_fd()) }).map(drop)
+    }
+
+    /// Must precede a write at an offset, which `O_APPEND` would send to the end. The host's kernel
+    /// refuses for as long as the file is append-only.
+    pub fn allow_overwriting(&self) -> io::Result<()> {
+        if self.must_append {
+            fcntl_setfl(self, fcntl_getfl(self)? - OFlags::APPEND)?;
+        }
+        Ok(())
     }
 
     fn name(&self) -> DecInt {
@@ -248,6 +270,11 @@ impl Inode {
             false => 0,
         }
     }
+}
+
+/// As the immutable and append-only flags make a change.
+pub fn is_forbidden(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EPERM)
 }
 
 fn examine(dir: &Descriptor, name: &CStr) -> io::Result<Statx> {

@@ -180,7 +180,7 @@ impl Locks {
         if self.must_open(key, kind) {
             // Not for writing unless the guest has it so: that would copy it up in an overlay.
             let open = |access: i32| {
-                let flags = OFlags::from_bits_retain(access as u32);
+                let flags = OFlags::from_bits_retain(access as u32) | OFlags::APPEND;
                 self.host.open(&file.inode, flags).map(|new| (new, access))
             };
             let (new, access) = match file.access() {

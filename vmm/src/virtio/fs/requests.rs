@@ -350,7 +350,8 @@ impl FileSystem for Requests {
         if unprivileged {
             session.drop_privileges(node)?;
         }
-        let (handle, options) = session.open_fresh(ctx, node, flags & OPEN_FLAGS)?;
+        let flags = flags & (OPEN_FLAGS | libc::O_APPEND as u32);
+        let (handle, options) = session.open_fresh(ctx, node, flags)?;
         Ok((Some(handle), options))
     }
 
@@ -421,7 +422,7 @@ impl FileSystem for Requests {
         let mut write = || source.write_to_file_at(&handle.file, size as usize, offset, None);
         match appends {
             true => crate::virtio::buffers::appending(&*handle.file, write),
-            false => write(),
+            false => handle.file.allow_overwriting().and_then(|()| write()),
         }
     }
 
@@ -561,6 +562,7 @@ impl FileSystem for Requests {
     ) -> io::Result<usize> {
         let source = self.session.handle(source)?.file;
         let sink = self.session.for_writing(sink)?.file;
+        sink.allow_overwriting()?;
         let (from, to, length) = (Some(&mut from), Some(&mut to), length.min(MAX_COPY));
         Ok(fs::copy_file_range(
             &*source,

@@ -84,7 +84,7 @@ impl Tables {
             node,
             file: file.clone(),
             inode: self.nodes.pin(node)?,
-            flags: flags & !libc::O_TRUNC as u32,
+            flags: flags & !(libc::O_TRUNC | libc::O_APPEND) as u32,
         };
         self.next_handle += 1;
         self.handles.insert(self.next_handle, handle);
@@ -373,8 +373,9 @@ impl Session {
             if id > state.next_handle || self.handle(id).is_ok() {
                 return Err(damaged());
             }
+            let flags = flags & OPEN_FLAGS & !libc::O_TRUNC as u32 | libc::O_APPEND as u32;
             let opened = self
-                .open(node, flags & OPEN_FLAGS & !libc::O_TRUNC as u32)
+                .open(node, flags)
                 .map_err(|error| self.cannot_reopen(node, &error))?;
             let handles = &mut self.tables().handles;
             let handle = handles.remove(&opened).ok_or_else(damaged)?;

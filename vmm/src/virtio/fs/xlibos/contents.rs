@@ -6,8 +6,11 @@ use rustix::fs::inotify::ReadFlags as Kind;
 use rustix::fs::{self, FallocateFlags, SeekFrom};
 
 use super::Call;
-use super::wire::ask::{APPEND, DATA_ONLY, FOR_READING, FOR_WRITING, WITH_ATTRIBUTES};
+use super::wire::ask::{
+    APPEND, DATA_ONLY, FOR_APPENDING, FOR_READING, FOR_WRITING, WITH_ATTRIBUTES,
+};
 use super::wire::{Request, op};
+use crate::virtio::fs::host::is_forbidden;
 use crate::virtio::fs::requests::MAX_COPY;
 use crate::virtio::fs::{errno, locks};
 
@@ -28,12 +31,30 @@ impl Call<'_, '_> {
     }
 
     pub(super) fn write(&mut self) -> io::Result<()> {
+        let node = self.request.node;
+        let written = self.write_to_hold();
+        let was_made_append_only = written.as_ref().is_err_and(is_forbidden)
+            && self.request.has(APPEND)
+            && self.server.held(node, FOR_WRITING).is_some();
+        if !was_made_append_only {
+            return written;
+        }
+        // The host no longer lets the descriptor gain O_APPEND, so it takes a new one.
+        self.window.expect(node, Kind::CLOSE_WRITE);
+        self.server.open_hold(node, FOR_APPENDING)?;
+        self.write_to_hold()
+    }
+
+    fn write_to_hold(&mut self) -> io::Result<()> {
         let (node, offset) = (self.request.node, self.offset()?);
         self.window.expect(node, Kind::MODIFY);
         let (file, appends) = (
             self.server.file(node, FOR_WRITING)?,
             self.request.has(APPEND),
         );
+        if !appends {
+            file.allow_overwriting()?;
+        }
         let mut end = offset as u64;
         loop {
             let at = (!appends).then_some(end as i64);
@@ -90,6 +111,7 @@ impl Call<'_, '_> {
         self.window.expect(request.node, Kind::MODIFY);
         let source = self.server.file(request.other, FOR_READING)?;
         let sink = self.server.file(request.node, FOR_WRITING)?;
+        sink.allow_overwriting()?;
         let (from, to, len) = (Some(&mut from), Some(&mut to), request.size.min(MAX_COPY));
         self.reply.value = fs::copy_file_range(&*source, from, &*sink, to, len as usize)? as u64;
         Ok(())

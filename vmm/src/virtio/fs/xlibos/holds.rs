@@ -7,7 +7,7 @@ use rustix::fs::OFlags;
 use rustix::fs::inotify::ReadFlags as Kind;
 use serde::{Deserialize, Serialize};
 
-use super::wire::ask::{FOR_READING, FOR_WRITING};
+use super::wire::ask::{FOR_APPENDING, FOR_READING, FOR_WRITING};
 use super::{Call, Server};
 use crate::sync::lock;
 use crate::virtio::fs::host::Descriptor;
@@ -25,8 +25,9 @@ pub struct Hold {
 
 fn access(purpose: u32) -> OFlags {
     match purpose {
-        FOR_WRITING => OFlags::WRONLY,
-        _ => OFlags::RDONLY,
+        FOR_READING => OFlags::RDONLY,
+        FOR_APPENDING => OFlags::WRONLY | OFlags::APPEND,
+        _ => OFlags::WRONLY,
     }
 }
 
@@ -54,7 +55,7 @@ impl Server {
     pub(super) fn open_hold(&self, node: u64, purpose: u32) -> io::Result<()> {
         let handle = self.requests.session.open(node, access(purpose).bits())?;
         self.change_hold(node, |hold| match purpose {
-            FOR_WRITING => hold.writer.replace(handle),
+            FOR_WRITING | FOR_APPENDING => hold.writer.replace(handle),
             _ => {
                 hold.has_readers = true;
                 hold.reader.replace(handle)
@@ -101,7 +102,8 @@ impl Call<'_, '_> {
         let had_writer = server.held(node, FOR_WRITING).is_some();
         if self.request.has(FOR_WRITING) {
             self.window.expect(node, Kind::CLOSE_WRITE);
-            server.open_hold(node, FOR_WRITING)?;
+            let appends = self.request.has(FOR_APPENDING);
+            server.open_hold(node, if appends { FOR_APPENDING } else { FOR_WRITING })?;
         }
         let rest = match (self.request.has(FOR_READING), self.is_queued()) {
             (false, _) => Ok(()),

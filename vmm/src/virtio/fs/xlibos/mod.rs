@@ -234,7 +234,8 @@ impl<'a> Call<'a, '_> {
             }
             op::OPEN => {
                 let access = self.request.mode & libc::O_ACCMODE as u32;
-                self.reply.value = self.session.open(node, access)?;
+                // It is for locks, which an append-only file can have too.
+                self.reply.value = self.session.open(node, access | libc::O_APPEND as u32)?;
                 Ok(())
             }
             op::CLOSE => {

@@ -65,6 +65,7 @@ pub mod ask {
     pub const REFERENCE: u32 = 1 << 3;
     pub const AHEAD: u32 = 1 << 4;
     pub const MAY_GLANCE: u32 = 1 << 5;
+    pub const FOR_APPENDING: u32 = 1 << 6;
     pub const LAST_USE: u32 = 1 << 0;
     pub const OVERTAKES: u32 = 1 << 0;
     pub const APPEND: u32 = 1 << 0;
