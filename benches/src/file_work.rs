@@ -26,7 +26,7 @@ const MAKE_INPUTS: &str = r#"
     for round in $(seq "$2"); do cp -rp package/tree "unseen$round"; done"#;
 
 /// In this order, because each needs what the earlier ones have left.
-const WORK: [(&str, &str); 10] = [
+const WORK: [(&str, &str); 11] = [
     ("untar", "tar xf /input/tree.tar"),
     ("grep -r", "grep -rl import tree >/dev/null"),
     ("grep -r again", "grep -rl import tree >/dev/null"),
@@ -42,6 +42,12 @@ const WORK: [(&str, &str); 10] = [
         "python3 -c 'import sqlite3; db = sqlite3.connect(\"db\", isolation_level=None); \
          db.execute(\"create table t(n)\"); \
          [db.execute(\"insert into t values(?)\", [n]) for n in range(100)]'",
+    ),
+    (
+        "SQLite in WAL mode, 1,000 commits",
+        "python3 -c 'import sqlite3; db = sqlite3.connect(\"wal\", isolation_level=None); \
+         db.executescript(\"pragma journal_mode=wal; pragma synchronous=normal; create table t(n)\"); \
+         [db.execute(\"insert into t values(?)\", [n]) for n in range(1000)]'",
     ),
     (
         "dpkg --install",
