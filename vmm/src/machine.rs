@@ -86,7 +86,7 @@ impl Machine {
         policy::apply(&vm)?;
         // SAFETY: a vCPU runs only with a `Bus`, which holds the memory.
         unsafe { memory::register(&memory, &vm, false) }?;
-        let dax = DaxWindow::new(dax)?;
+        let dax = DaxWindow::new(dax, config.memory)?;
         if let Some(window) = &dax {
             // SAFETY: the `Bus` holds this too.
             unsafe { window.register(&vm) }?;

@@ -31,6 +31,7 @@ mod request_port;
 mod resolver;
 mod resources;
 mod shared_databases;
+mod shared_memory;
 mod short_writes;
 mod signals;
 mod special_files;

@@ -19,7 +19,9 @@ sqlite3.connect("db").executescript("""
     CREATE TABLE total AS SELECT 0 AS rows; CREATE TABLE polls AS SELECT 0 AS count""")
 "#;
 
-fn play(runtime: Runtime, containers: u32, turns: u32, row_bytes: u32) {
+/// There is a container for each value of `io.runxc.dax`.
+fn play(runtime: Runtime, dax: &[&str], turns: u32, row_bytes: u32) {
+    let containers = dax.len() as u32;
     let volume = scratch();
     let script = include_str!("programs/wal_player.py");
     fs::write(volume.path().join("player"), script).unwrap();
@@ -32,6 +34,7 @@ fn play(runtime: Runtime, containers: u32, turns: u32, row_bytes: u32) {
     let numbers = |player| format!("{player} {} {turns} {row_bytes}", containers + 1);
     let container = |player| {
         let container = Container::system().runtime(runtime);
+        let container = container.annotation("io.runxc.dax", dax[player as usize]);
         let script = format!("cd /v; exec python3 -IS player db {}", numbers(player));
         container.bind(&volume, "/v", "rw").sh(&script)
     };
@@ -46,11 +49,18 @@ fn play(runtime: Runtime, containers: u32, turns: u32, row_bytes: u32) {
 }
 
 fn the_host_and_a_container_take_turns(runtime: Runtime) {
-    play(runtime, 1, 20, 3000);
+    play(runtime, &["auto"], 20, 3000);
+}
+
+#[test]
+fn the_same_with_a_copy_of_the_index() {
+    play(Runtime::Runxc, &["off"], 20, 3000);
 }
 
 fn two_containers_join_in_and_the_index_grows(runtime: Runtime) {
-    play(runtime, 2, 60, 3000);
-    // A part of the index holds 4,096 pages.
-    play(runtime, 2, 2, 3 << 20);
+    for dax in [["auto", "auto"], ["auto", "off"]] {
+        play(runtime, &dax, 60, 3000);
+        // A part of the index holds 4,096 pages.
+        play(runtime, &dax, 2, 3 << 20);
+    }
 }

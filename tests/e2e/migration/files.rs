@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use runxc_tests::{Container, Counter, Hosts, Run, scratch, sh};
+use runxc_tests::{Container, Counter, Hosts, Run, scratch, sh, wait_until};
 
 const FILL: &str = "cd /data; mkdir -p dir/deep; head -c 3m /dev/urandom >dir/big; ln dir/big link; ln -s ../none symlink
     dd if=/dev/urandom of=sparse bs=4k seek=9999 count=1; mkfifo fifo; touch -d 2001-01-01 owned
@@ -56,6 +56,26 @@ fn the_root_and_a_volume_arrive_exact_there_and_back() {
     assert!(
         !dirs[0].path().join("stale").exists() && !hosts.sides[1].rootfs.join("bin/vi").exists()
     );
+}
+
+/// A store raises no event and need not move the file's times, and the last pass goes by those.
+#[test]
+fn the_last_store_to_a_shared_mapping_arrives() {
+    let dirs = [(); 2].map(|()| scratch());
+    fs::write(dirs[0].path().join("memory"), [0; 8]).unwrap();
+    let script = "(echo map 1; echo load 0; echo count 0 999999999999) | shared_memory /data &
+        exec sleep 1d";
+    let container = Container::busybox().install("shared_memory").sh(script);
+    let hosts = Hosts::around(container).apart();
+    let hosts = hosts.with_volume(dirs.each_ref().map(|dir| dir.path()), "rw");
+    let _output = hosts.sides[0].spawn();
+    let count = |side: usize| {
+        let bytes = fs::read(dirs[side].path().join("memory")).unwrap();
+        u64::from_le_bytes(bytes.try_into().unwrap())
+    };
+    wait_until("it counts", || count(0) > 0);
+    let _output = hosts.move_to(1, &[]);
+    wait_until("it counts on", || count(1) > count(0));
 }
 
 fn refusal(hosts: &Hosts, cause: &str) {

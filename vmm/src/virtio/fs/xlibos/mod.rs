@@ -7,9 +7,9 @@ mod describe;
 mod failures;
 mod glance;
 mod holds;
+mod mappings;
 mod names;
 mod port;
-mod programs;
 mod queued;
 mod saved;
 mod stand_ins;
@@ -263,9 +263,11 @@ impl<'a> Call<'a, '_> {
             op::SUBSCRIBE => self.server.subscribe(node),
             op::MAP => self.map(),
             op::UNMAP => {
-                self.server.unmap(node);
+                self.unmap();
                 Ok(())
             }
+            op::TOUCH => self.touch(),
+            op::WAKE => self.wake(),
             _ => Err(errno(libc::ENOSYS)),
         }
     }

@@ -185,7 +185,7 @@ impl Server {
             op::MAKE | op::LINK => (vec![node, other], true),
             op::UNLINK => (vec![node, other], error.kind() != io::ErrorKind::NotFound),
             op::HOLD => (vec![node], request.has(ask::FOR_WRITING)),
-            op::CLOSE => (vec![], false),
+            op::CLOSE | op::TOUCH | op::WAKE => (vec![], false),
             _ => (vec![node], true),
         };
         if is_loss {

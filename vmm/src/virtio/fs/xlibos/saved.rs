@@ -111,9 +111,9 @@ impl Server {
         attached.map_err(|_| damaged())
     }
 
-    /// What saving and restoring have left for a file thread.
+    /// What saving, restoring and other threads have left for a file thread.
     pub fn has_chores(&self) -> bool {
-        self.is_survey_wanted() || !lock(&self.owed).is_empty()
+        self.is_survey_wanted() || !lock(&self.owed).is_empty() || self.has_sizes_to_check()
     }
 
     pub fn catch_up(&self) -> Result<(), Fault> {
@@ -121,6 +121,7 @@ impl Server {
         // A file that has gone has no more events.
         owed.into_iter().for_each(|node| _ = self.subscribe(node));
         self.apply_queue()?;
+        self.check_sizes();
         if self.is_survey_wanted() {
             self.survey();
         }

@@ -5,7 +5,7 @@ use std::mem::offset_of;
 
 use vm_memory::ByteValued;
 
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 pub const VERSIONS: std::ops::RangeInclusive<u32> = 1..=VERSION;
 
 /// They lie beyond FUSE's opcodes, in the same place of a request.
@@ -44,16 +44,19 @@ pub mod op {
     pub const SUBSCRIBE: u32 = 0x582f;
     pub const MAP: u32 = 0x5830;
     pub const UNMAP: u32 = 0x5831;
+    pub const TOUCH: u32 = 0x5832;
+    pub const WAKE: u32 = 0x5833;
 
-    pub const ALL: std::ops::RangeInclusive<u32> = HELLO..=UNMAP;
+    pub const ALL: std::ops::RangeInclusive<u32> = HELLO..=WAKE;
     /// Those that need no reply.
-    pub const QUEUED: [u32; 12] = [
+    pub const QUEUED: [u32; 14] = [
         NOTHING, SETATTR, FORGET, MAKE, LINK, UNLINK, RENAME, HOLD, RELEASE, CLOSE, WRITE, UNMAP,
+        TOUCH, WAKE,
     ];
     /// Those that a vCPU's thread may carry out.
-    pub const BY_PORT: [u32; 17] = [
-        LOOKUP, GETATTR, SETATTR, MAKE, LINK, UNLINK, RENAME, HOLD, OPEN, READ, STATFS, READLINK,
-        LIST, GETXATTR, LISTXATTR, LOCK, TEST_LOCK,
+    pub const BY_PORT: [u32; 18] = [
+        NOTHING, LOOKUP, GETATTR, SETATTR, MAKE, LINK, UNLINK, RENAME, HOLD, OPEN, READ, STATFS,
+        READLINK, LIST, GETXATTR, LISTXATTR, LOCK, TEST_LOCK,
     ];
 }
 

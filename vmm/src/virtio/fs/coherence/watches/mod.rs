@@ -55,7 +55,7 @@ pub struct Watches {
     pub inotify: Option<OwnedFd>,
     table: Mutex<Table>,
     windows: AtomicU64,
-    /// Rung when events wait for the guest.
+    /// Rung when events wait for the guest, or a shared file may have shrunk.
     bell: Arc<EventFd>,
     /// A file can be read there only while it is known to be unchanged.
     pub dax: Option<Arc<DaxWindow>>,
@@ -472,8 +472,10 @@ impl Watches {
                 watch.status.quiet_since = table.clock;
             }
         }
-        if kind == Kind::MODIFY {
-            self.revoke(node);
+        let has_chore = |dax: &Arc<DaxWindow>| dax.note_change(node);
+        // A file thread has a pass after the guest's own changes anyway.
+        if kind == Kind::MODIFY && self.dax.as_ref().is_some_and(has_chore) && !is_own {
+            ring(&self.bell);
         }
         if CONTENTS.contains(kind) {
             watch.status.is_the_guests = is_own;

@@ -3,7 +3,7 @@
 mod fuzz;
 mod glances;
 mod lock_port;
-mod programs;
+mod mappings;
 mod queue;
 mod request_port;
 mod versions;

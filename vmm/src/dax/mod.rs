@@ -1,0 +1,227 @@
+//! The DAX window: guest addresses that lead to the host's page cache.
+
+mod places;
+
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex};
+use std::{io, ptr};
+
+use kvm_bindings::kvm_userspace_memory_region;
+use kvm_ioctls::VmFd;
+use rustix::io::Errno;
+use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
+use serde::{Deserialize, Serialize};
+
+pub use self::places::{Extent, Usage};
+use self::places::{Place, Places};
+use crate::error::{During, Error};
+use crate::layout::{DAX_WINDOW, DAX_WINDOW_SIZE, PAGE};
+use crate::sync::lock;
+
+/// RAM has those before it.
+const KVM_SLOT: u32 = 2;
+const UNBACKED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+const NO_HOLE: &str = "the guest could read whatever the monitor maps into a hole in the window";
+
+/// Whether a guest maps programs and shared files from the host's page cache, in place of a copy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Dax {
+    #[default]
+    Off,
+    On,
+    /// The same as `Off`, but it can restore a guest that had it on.
+    NoNewFiles,
+}
+
+pub struct DaxWindow {
+    base: usize,
+    takes_files: bool,
+    table: Mutex<Table>,
+    /// Held while a place is cleared, so that it is not cleared again after it has been given away.
+    unmapping: Mutex<()>,
+}
+
+struct Table {
+    places: Places,
+    /// How many the guest has given up.
+    unmapped: u64,
+    /// The shared files that have changed, and so may have shrunk.
+    changed: foldhash::HashSet<u64>,
+}
+
+impl DaxWindow {
+    pub fn new(dax: Dax, guest_memory: u64) -> Result<Option<Arc<Self>>, Error> {
+        if dax == Dax::Off {
+            return Ok(None);
+        }
+        let len = DAX_WINDOW_SIZE as usize;
+        // SAFETY: makes a new reservation.
+        let base =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), UNBACKED) };
+        let base = base.map_err(io::Error::from).during("map the DAX window")?;
+        Ok(Some(Arc::new(Self {
+            base: base.expose_provenance(),
+            takes_files: dax == Dax::On,
+            table: Mutex::new(Table {
+                places: Places::new(guest_memory),
+                unmapped: 0,
+                changed: foldhash::HashSet::default(),
+            }),
+            unmapping: Mutex::default(),
+        })))
+    }
+
+    /// # Safety
+    ///
+    /// No vCPU of the VM may run once the window has been dropped.
+    pub unsafe fn register(&self, vm: &VmFd) -> Result<(), Error> {
+        let region = kvm_userspace_memory_region {
+            slot: KVM_SLOT,
+            // Each file's own mapping says whether it can be written to.
+            flags: 0,
+            guest_phys_addr: DAX_WINDOW,
+            memory_size: DAX_WINDOW_SIZE,
+            userspace_addr: self.base as u64,
+        };
+        // SAFETY: it lies between the regions of RAM, and the caller keeps it mapped.
+        unsafe { vm.set_user_memory_region(region) }.during("give the VM its DAX window")
+    }
+
+    pub fn address_of(&self, extent: Extent) -> *mut libc::c_void {
+        ptr::with_exposed_provenance_mut(self.base + extent.offset as usize)
+    }
+
+    pub fn takes_files(&self) -> bool {
+        self.takes_files
+    }
+
+    /// Returns the part of the file's place that the guest may use. `open` is not called if the file
+    /// has a place already.
+    pub fn map<F: AsFd>(
+        &self,
+        node: u64,
+        usage: Usage,
+        size: u64,
+        open: impl FnOnce() -> io::Result<F>,
+    ) -> io::Result<Extent> {
+        let len = size.checked_next_multiple_of(PAGE);
+        let len = len
+            .filter(|&len| len <= DAX_WINDOW_SIZE)
+            .ok_or(Errno::NOSPC)?;
+        if let Some(extent) = lock(&self.table).places.grow(node, usage, len) {
+            return Ok(Extent { len, ..extent });
+        }
+        let room = lock(&self.table).places.find_room(node, usage, len)?.len as usize;
+        let (protection, flags) = match usage {
+            Usage::Program => (ProtFlags::READ, MapFlags::PRIVATE),
+            Usage::SharedReading => (ProtFlags::READ, MapFlags::SHARED),
+            Usage::SharedWriting => (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED),
+        };
+        // A fixed mapping that the file system refuses would leave a hole.
+        // SAFETY: makes a new mapping.
+        let made = unsafe { mm::mmap(ptr::null_mut(), room, protection, flags, open()?, 0) }?;
+        let mut table = lock(&self.table);
+        let extent = match table.places.find_room(node, usage, len) {
+            Ok(extent) => extent,
+            Err(error) => {
+                drop(table);
+                // SAFETY: it has just been made.
+                unsafe { mm::munmap(made, room) }?;
+                return Err(error.into());
+            }
+        };
+        let address = self.address_of(extent);
+        // SAFETY: the place lies in the window, which only KVM uses.
+        unsafe { mm::mremap_fixed(made, room, room, MremapFlags::MAYMOVE, address) }
+            .expect(NO_HOLE);
+        let place = Place {
+            extent,
+            usage: Some(usage),
+            offered: len,
+        };
+        table.places.by_node.insert(node, place);
+        Ok(Extent { len, ..extent })
+    }
+
+    /// This may be the file's last use, so it can wait for a file system.
+    pub fn unmap(&self, node: u64) {
+        let _only_one = lock(&self.unmapping);
+        let Some(Place { extent, .. }) = lock(&self.table).places.by_node.get(&node).copied()
+        else {
+            return;
+        };
+        let (place, flags) = (self.address_of(extent), UNBACKED | MapFlags::FIXED);
+        // SAFETY: as in `map`.
+        unsafe { mm::mmap_anonymous(place, extent.len as usize, ProtFlags::empty(), flags) }
+            .expect(NO_HOLE);
+        let mut table = lock(&self.table);
+        table.places.by_node.remove(&node);
+        table.changed.remove(&node);
+        table.unmapped += 1;
+    }
+
+    /// Makes the guest's next access to the file fail. Beyond the end of a truncated file, KVM
+    /// would retry it for ever as an asynchronous page fault.
+    pub fn revoke(&self, node: u64) {
+        if let Some(place) = lock(&self.table).places.by_node.get_mut(&node) {
+            let (address, len) = (self.address_of(place.extent), place.extent.len as usize);
+            // It fails only for lack of memory, and the guest then reads what the file has now.
+            // SAFETY: as in `map`.
+            let _ = unsafe { mm::mprotect(address, len, MprotectFlags::empty()) };
+            place.usage = None;
+        }
+    }
+
+    /// Says whether it is now among the [changed](Self::take_changed) files.
+    pub fn note_change(&self, node: u64) -> bool {
+        let usage = self.usage_of(node);
+        if usage == Some(Usage::Program) {
+            self.revoke(node);
+        }
+        usage.is_some_and(Usage::is_shared) && lock(&self.table).changed.insert(node)
+    }
+
+    pub fn has_changed(&self) -> bool {
+        !lock(&self.table).changed.is_empty()
+    }
+
+    /// The shared files whose size must be looked at, each with the part that the guest may use.
+    pub fn take_changed(&self) -> Vec<(u64, u64)> {
+        let table = &mut *lock(&self.table);
+        let offered = |node| Some((node, table.places.by_node.get(&node)?.offered));
+        Vec::from_iter(table.changed.drain().filter_map(offered))
+    }
+
+    pub fn usage_of(&self, node: u64) -> Option<Usage> {
+        lock(&self.table).places.by_node.get(&node)?.usage
+    }
+
+    pub fn has(&self, node: u64) -> bool {
+        lock(&self.table).places.by_node.contains_key(&node)
+    }
+
+    pub fn extents(&self) -> Vec<(u64, Extent)> {
+        let places = &lock(&self.table).places.by_node;
+        Vec::from_iter(places.iter().map(|(&node, place)| (node, place.extent)))
+    }
+
+    /// `None` while the guest has a place. Otherwise a number that changes with each use.
+    pub fn idle_since(&self) -> Option<u64> {
+        let table = lock(&self.table);
+        table.places.by_node.is_empty().then_some(table.unmapped)
+    }
+
+    /// Keeps a saved guest's places empty, until it has found that out and given them up.
+    pub fn restore(&self, extents: Vec<(u64, Extent)>) -> Option<()> {
+        lock(&self.table).places.restore(extents)
+    }
+}
+
+impl Drop for DaxWindow {
+    fn drop(&mut self) {
+        let base = ptr::with_exposed_provenance_mut(self.base);
+        // It fails only for a range that is not aligned.
+        // SAFETY: the range is our own mapping, to which no reference exists.
+        let _ = unsafe { mm::munmap(base, DAX_WINDOW_SIZE as usize) };
+    }
+}
