@@ -1,14 +1,17 @@
-//! SQLite in WAL mode keeps an index in a shared mapping, and guards it with file locks.
+//! SQLite in WAL mode keeps an index in a shared mapping, and guards it with file locks. LMDB maps
+//! all of its data, and has a mutex in a mapping.
 
 use std::fs;
 use std::process::Command;
 
-use runxc_tests::{Container, Run, Runtime, on_both, scratch};
+use runxc_tests::{Container, Run, Runtime, on_both, scratch, sh};
 
 on_both!(
     the_host_and_a_container_take_turns,
     #[ignore = "long"]
     two_containers_join_in_and_the_index_grows,
+    #[ignore = "long"]
+    the_host_and_two_containers_share_lmdb,
 );
 
 const CREATE: &str = r#"
@@ -62,5 +65,24 @@ fn two_containers_join_in_and_the_index_grows(runtime: Runtime) {
         play(runtime, &dax, 60, 3000);
         // A part of the index holds 4,096 pages.
         play(runtime, &dax, 2, 3 << 20);
+    }
+}
+
+fn the_host_and_two_containers_share_lmdb(runtime: Runtime) {
+    const TURNS: u32 = 300;
+    let volume = scratch();
+    let script = include_str!("programs/lmdb_player.py");
+    fs::write(volume.path().join("player"), script).unwrap();
+    let command = format!("/usr/bin/python3 -I player 3 {TURNS}");
+    // LMDB tells its readers apart by their PIDs, so the containers' must differ.
+    let inside = ["exec", "/bin/true; /bin/true; timeout 999"].map(|before| {
+        let container = Container::system().runtime(runtime);
+        let script = format!("cd /v; {before} {command}");
+        container.bind(&volume, "/v", "rw").sh(&script)
+    });
+    let mut players = Vec::from_iter(inside.iter().map(Container::spawn));
+    players.push(sh(&command).current_dir(&volume).start());
+    for mut player in players {
+        assert_eq!(player.wait().ok(), (3 * TURNS + 3 + 2).to_string());
     }
 }
