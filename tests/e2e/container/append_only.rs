@@ -1,4 +1,4 @@
-//! A log that the host has made append-only, with `chattr +a`.
+//! A log that the host has made append-only or immutable, with `chattr`.
 
 use std::fs;
 use std::io::Write;
@@ -9,7 +9,8 @@ use super::busybox;
 
 on_both!(
     it_can_be_appended_to_and_locked_but_not_overwritten,
-    the_flag_may_come_and_go_while_the_file_is_open
+    the_flag_may_come_and_go_while_the_file_is_open,
+    an_immutable_one_refuses_every_change,
 );
 
 fn disk_with_log() -> Ext4 {
@@ -70,6 +71,17 @@ fn the_flag_may_come_and_go_while_the_file_is_open(runtime: Runtime) {
     }
     running.wait().ok();
     assert_eq!(log(&disk), "NEW\n1\n2\n3\n");
+}
+
+fn an_immutable_one_refuses_every_change(runtime: Runtime) {
+    let disk = disk_with_log();
+    chattr(&disk, "+i");
+    let script =
+        "cd /v; for change in 'echo new >>log' ': >log' 'chmod 0 log' 'mv log new' 'rm -f log'
+        do sh -c \"$change\" 2>&1 | grep -c 'not permitted'; done; cat log";
+    let container = busybox(runtime).bind(disk.path(), "/v", "rw").sh(script);
+    assert_eq!(container.run().ok(), "1\n1\n1\n1\n1\nold");
+    assert_eq!(log(&disk), "old\n");
 }
 
 #[test]
