@@ -69,7 +69,7 @@ impl Server {
         // A file that the guest has made is open for both.
         let can_read = || handle(hold.writer).filter(|file| file.access() == libc::O_RDWR);
         let found = match purpose {
-            FOR_WRITING => handle(hold.writer),
+            FOR_WRITING | FOR_APPENDING => handle(hold.writer),
             _ => handle(hold.reader).or_else(can_read),
         };
         found.map(|handle| handle.file)
