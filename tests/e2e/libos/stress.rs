@@ -9,10 +9,12 @@ use super::{both_cpus, with_tmpfs};
 const SIGNALS: &str = "alarm kill sigabrt sigchld sigfd sigfpe sigio signal signest sigpending \
     sigpipe sigq sigrt sigsegv sigsuspend sigtrap";
 const SCHEDULER: &str = "affinity futex mutex nanosleep nice schedpolicy sem switch yield";
-const PROCESSES: &str = "clone daemon exit-group fork pidfd pthread ptrace session vfork wait";
+/// `exit-group` makes the threads. stress-ng 0.15's `pthread` leaves its last one running while the
+/// process frees its memory, and so now and then ends in SIGSEGV, under runc too.
+const PROCESSES: &str = "clone daemon exit-group fork pidfd ptrace session vfork wait";
 const MEMORY: &str = "brk fault madvise malloc mincore mmap mmapfixed mprotect mremap \
     munmap stack vm vm-rw";
-const SOME: &str = "sigsegv signest sigq futex switch fork pthread vfork mmap mprotect";
+const SOME: &str = "sigsegv signest sigq futex switch fork exit-group vfork mmap mprotect";
 
 /// What the kernel prints when it has met a fault of its own.
 const KERNEL_TROUBLE: [&str; 5] = ["WARNING", "BUG", "Oops", "Call Trace", "rcu:"];
@@ -23,9 +25,10 @@ fn stress(mode: Mode, cpus: u32, groups: &[&str], seconds_each: usize) {
     let mut script = String::from("cd /tmp\n");
     for group in groups {
         let workers = group.split_whitespace().map(|name| format!(" --{name} 1"));
+        // Without --verbose, it does not say which stressor a signal has ended.
         script += &format!(
-            "stress-ng --verify --metrics-brief --timeout {seconds_each}{} --clone-max 32 \
-             --pthread-max 16 --brk-notouch --malloc-max 256 --mmap-bytes 4M --mremap-bytes 4M \
+            "stress-ng --verbose --verify --metrics-brief --timeout {seconds_each}{} --clone-max 32 \
+             --brk-notouch --malloc-max 256 --mmap-bytes 4M --mremap-bytes 4M \
              --vm-bytes 4M --vm-rw-bytes 4M 2>&1\n",
             String::from_iter(workers)
         );
