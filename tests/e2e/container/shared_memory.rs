@@ -315,6 +315,19 @@ fn it_is_shared_again_after_a_restore() {
     host.finds(0, 3);
 }
 
+#[test]
+fn a_deleted_one_keeps_its_stores_through_a_restore() {
+    let dir = scratch();
+    let (container, _running) = start_detached(dir.path());
+    container.exec("rm /data/memory").ok();
+    assert_eq!(ask(&container, "store 0 1"), "1");
+    container.command(&["checkpoint"]).run().ok();
+    container.command(&["restore", "--detach"]).run().ok();
+    assert_eq!(ask(&container, "store 1 2"), "2");
+    assert_eq!(ask(&container, "load 0"), "1");
+    assert_eq!(ask(&container, "read 1"), "2");
+}
+
 /// On a tmpfs, a store to a page that has been read leaves the host's times as they are.
 #[test]
 fn a_store_after_a_checkpoint_refuses_its_restore() {
