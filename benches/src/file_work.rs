@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use runxc_tests::workloads::Connection;
-use runxc_tests::{Ext4, Run, checkout, scratch, sh};
+use runxc_tests::{LoopMount, Run, checkout, scratch, sh};
 
 use crate::contender::Contender::{self, Ring0, Runc};
 use crate::meter;
@@ -106,7 +106,7 @@ fn work_in((_, dir, root): Place, contender: Contender, input: &Path) -> Vec<(&'
     podman.args(["/usr", "/lib", "/lib64"].map(|path| format!("--volume={path}:{path}:ro")));
     podman.arg(format!("--volume={}:/input:ro", input.display()));
     podman.arg(format!("--volume={}:/volume", volume.path().display()));
-    let disk = (dir == "/ext4").then(Ext4::mount);
+    let disk = (dir == "/ext4").then(LoopMount::ext4);
     podman.args((disk.iter()).map(|disk| format!("--volume={}:/ext4", disk.path().display())));
     let mut shell = Connection::through(podman.args(["busybox", "sh"])).unwrap();
     let mut execute = |command: &str| shell.ask(&format!("{command}; echo $?\n"), &["0"]).unwrap();

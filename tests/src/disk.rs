@@ -1,4 +1,4 @@
-//! A directory on ext4 or on a tmpfs, whatever the machine's own file systems are.
+//! A directory on ext4, XFS or a tmpfs, whatever the machine's own file systems are.
 
 use std::path::{Path, PathBuf};
 
@@ -6,19 +6,31 @@ use tempfile::TempDir;
 
 use crate::{Run, scratch, sh};
 
-pub struct Ext4 {
+pub struct LoopMount {
     point: PathBuf,
     _dir: TempDir,
 }
 
-impl Ext4 {
-    /// Of 256 MiB, on a loop device. Nothing of its set-up is left to the background.
-    pub fn mount() -> Self {
+impl LoopMount {
+    /// Of 256 MiB. Nothing of its set-up is left to the background.
+    pub fn ext4() -> Self {
+        Self::make(
+            256,
+            "mkfs.ext4 -q -b 4096 -E lazy_itable_init=0,lazy_journal_init=0",
+        )
+    }
+
+    /// It has reflinks.
+    pub fn xfs() -> Self {
+        Self::make(300, "mkfs.xfs -q")
+    }
+
+    fn make(mib: u32, mkfs: &str) -> Self {
         let dir = scratch();
-        let script = "truncate --size=256M image && mkdir mount &&
-            mkfs.ext4 -q -b 4096 -E lazy_itable_init=0,lazy_journal_init=0 image &&
-            mount -o loop image mount";
-        sh(script).current_dir(&dir).run().ok();
+        let script = format!(
+            "truncate --size={mib}M image && mkdir mount && {mkfs} image && mount -o loop image mount"
+        );
+        sh(&script).current_dir(&dir).run().ok();
         Self {
             point: dir.path().join("mount"),
             _dir: dir,
@@ -30,7 +42,7 @@ impl Ext4 {
     }
 }
 
-impl Drop for Ext4 {
+impl Drop for LoopMount {
     fn drop(&mut self) {
         unmount(&self.point);
     }

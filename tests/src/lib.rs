@@ -25,7 +25,7 @@ pub mod workloads;
 pub use container::Container;
 pub use containerd::Containerd;
 pub use counter::Counter;
-pub use disk::{Ext4, Tmpfs};
+pub use disk::{LoopMount, Tmpfs};
 pub use function_host::{Answer, Client, FunctionHost};
 pub use hosts::Hosts;
 pub use network::{Namespace, Network};

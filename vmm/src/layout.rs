@@ -19,8 +19,9 @@ pub const VIRTIO: u64 = 0xd000_0000;
 pub const VIRTIO_STRIDE: u64 = 0x1000;
 /// Within a network slot's page. X-LibOS's `virtio_pairs.h` has the same.
 pub const QUEUE_PAIR_STRIDE: u64 = 0x200;
-/// X-LibOS's `fs/sharefs/protocol.h` has the same two.
+/// X-LibOS's `fs/sharefs/protocol.h` has the same.
 pub const DAX_WINDOW: u64 = 0xd200_0000;
+/// Of its part in the hole.
 pub const DAX_WINDOW_SIZE: u64 = 704 << 20;
 pub const IO_APIC: u32 = 0xfec0_0000;
 pub const LOCAL_APIC: u32 = 0xfee0_0000;

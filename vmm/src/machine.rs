@@ -82,19 +82,19 @@ impl Machine {
         }
         config.paging.apply(&memory)?;
         let kvm = host::adopt(config.kvm);
-        let vm = host::create_vm(&kvm)?;
+        let vm = Arc::new(host::create_vm(&kvm)?);
         policy::apply(&vm)?;
         // SAFETY: a vCPU runs only with a `Bus`, which holds the memory.
         unsafe { memory::register(&memory, &vm, false) }?;
-        let dax = DaxWindow::new(dax, config.memory)?;
+        let supported = host::supported_cpuid(&kvm)?.to_vec();
+        let dax = DaxWindow::new(dax, config.memory, features::address_bits(&supported))?;
         if let Some(window) = &dax {
             // SAFETY: the `Bus` holds this too.
-            unsafe { window.register(&vm) }?;
+            unsafe { window.register(vm.clone()) }?;
         }
         // No PIT: the guest has kvm-clock and the TSC deadline timer.
         vm.create_irq_chip()
             .during("create the interrupt controllers")?;
-        let supported = host::supported_cpuid(&kvm)?.to_vec();
         let vcpus = (0..config.vcpus).map(|id| Vcpu::new(&vm, id));
         let mut vcpus = vcpus.collect::<Result<Vec<_>, _>>()?;
 
@@ -126,7 +126,7 @@ impl Machine {
         vm.register_irqfd(&interrupt, layout::SERIAL_IRQ)
             .during("wire the serial port")?;
         Ok(Self {
-            vm: Arc::new(vm),
+            vm,
             memory,
             dax,
             paging: config.paging,

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use runxc_tests::{Container, Ext4, Run, Running, Tmpfs, scratch, sh, skip};
+use runxc_tests::{Container, LoopMount, Run, Running, Tmpfs, scratch, sh, skip};
 
 fn waiting() -> Container {
     // The root may be on a tmpfs, and would then add to the limit.
@@ -61,7 +61,7 @@ fn only_a_writable_directory_in_memory_adds_to_the_limit() {
     if !Path::new("/sys/fs/cgroup/cgroup.controllers").exists() {
         skip!("this host has cgroup v1");
     }
-    let (disk, memory) = (Ext4::mount(), scratch());
+    let (disk, memory) = (LoopMount::ext4(), scratch());
     let _tmpfs = Tmpfs::mount(memory.path(), "8m");
     let overlay = r#"cd "$1"; mkdir lower 'the upper' work overlay; touch file
         mount -t overlay -o "lowerdir=$1/lower,upperdir=$1/the upper,workdir=$1/work" none overlay"#;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::Write;
 
-use runxc_tests::{Container, Ext4, Run, Runtime, on_both, sh};
+use runxc_tests::{Container, LoopMount, Run, Runtime, on_both, sh};
 
 use super::busybox;
 
@@ -13,18 +13,18 @@ on_both!(
     an_immutable_one_refuses_every_change,
 );
 
-fn disk_with_log() -> Ext4 {
-    let disk = Ext4::mount();
+fn disk_with_log() -> LoopMount {
+    let disk = LoopMount::ext4();
     fs::write(disk.path().join("log"), "old\n").unwrap();
     disk
 }
 
-fn chattr(disk: &Ext4, change: &str) {
+fn chattr(disk: &LoopMount, change: &str) {
     let mut command = sh(r#"chattr "$1" log"#);
     command.arg(change).current_dir(disk.path()).run().ok();
 }
 
-fn log(disk: &Ext4) -> String {
+fn log(disk: &LoopMount) -> String {
     fs::read_to_string(disk.path().join("log")).unwrap()
 }
 

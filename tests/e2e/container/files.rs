@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use runxc_tests::{Container, Ext4, Podman, Run, Runtime, on_both, program, scratch, sh};
+use runxc_tests::{Container, LoopMount, Podman, Run, Runtime, on_both, program, scratch, sh};
 
 use super::busybox;
 
@@ -61,7 +61,7 @@ fn birth_times_are_the_hosts(runtime: Runtime) {
 }
 
 fn direct_io_needs_only_a_sector(runtime: Runtime) {
-    let disk = Ext4::mount();
+    let disk = LoopMount::ext4();
     let container = busybox(runtime).bind(disk.path(), "/v", "rw");
     assert_eq!(
         container.program(&["direct_io", "/v/file"]).run().ok(),

@@ -4,7 +4,7 @@ use std::fs;
 use std::thread::sleep;
 use std::time::Duration;
 
-use runxc_tests::{Container, Ext4, Run, Runtime, Tmpfs, on_both, scratch, sh, signal};
+use runxc_tests::{Container, LoopMount, Run, Runtime, Tmpfs, on_both, scratch, sh, signal};
 use rustix::process::Signal;
 
 use super::busybox;
@@ -57,7 +57,7 @@ fn a_disk_that_fills_up_refuses_the_very_write(runtime: Runtime) {
 
 fn a_file_of_the_largest_size_refuses_the_very_write(runtime: Runtime) {
     const EXT4_LIMIT: u64 = (16 << 40) - 4096;
-    let disk = Ext4::mount();
+    let disk = LoopMount::ext4();
     let container = busybox(runtime).bind(disk.path(), "/v", "rw").sh(&format!(
         "exec 3>>/v/file; echo >&3; truncate -s {EXT4_LIMIT} /v/file; echo >&3"
     ));

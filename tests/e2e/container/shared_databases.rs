@@ -4,6 +4,7 @@
 use std::fs;
 use std::process::Command;
 
+use runxc_tests::workloads::Connection;
 use runxc_tests::{Container, Run, Runtime, on_both, scratch, sh};
 
 on_both!(
@@ -12,6 +13,8 @@ on_both!(
     two_containers_join_in_and_the_index_grows,
     #[ignore = "long"]
     the_host_and_two_containers_share_lmdb,
+    #[ignore = "long"]
+    a_container_follows_a_large_lmdb_that_it_only_reads,
 );
 
 const CREATE: &str = r#"
@@ -84,5 +87,34 @@ fn the_host_and_two_containers_share_lmdb(runtime: Runtime) {
     players.push(sh(&command).current_dir(&volume).start());
     for mut player in players {
         assert_eq!(player.wait().ok(), (3 * TURNS + 3 + 2).to_string());
+    }
+}
+
+fn a_container_follows_a_large_lmdb_that_it_only_reads(runtime: Runtime) {
+    let volume = scratch();
+    let put = |value: &str| {
+        let script = "import lmdb, os, sys
+with lmdb.open('.', map_size=1 << 31).begin(write=True) as it: it.put(b'key', sys.argv[1].encode())
+os.truncate('data.mdb', 1 << 30)";
+        let mut python = Command::new("/usr/bin/python3");
+        (python
+            .args(["-Ic", script, value])
+            .current_dir(&volume)
+            .run())
+        .ok();
+    };
+    put("first");
+    let reader = "import lmdb, sys
+database = lmdb.open('/v', readonly=True)
+for _ in sys.stdin:
+    with database.begin() as it: print(it.get(b'key').decode(), flush=True)";
+    let container = Container::system()
+        .runtime(runtime)
+        .bind(&volume, "/v", "rw");
+    let container = container.args(&["/usr/bin/python3", "-Ic", reader]);
+    let mut reader = Connection::through(&mut container.command(&["run"])).unwrap();
+    for value in ["first", "second", "third", "fourth"] {
+        put(value);
+        reader.ask("\n", &[value]).unwrap();
     }
 }

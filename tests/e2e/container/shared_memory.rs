@@ -7,7 +7,7 @@ use std::process::Command;
 
 use runxc_tests::workloads::Connection;
 use runxc_tests::{
-    Container, Ext4, Mode, Run, Running, Runtime, Tmpfs, on_both, program, scratch, signal,
+    Container, LoopMount, Mode, Run, Running, Runtime, Tmpfs, on_both, program, scratch, signal,
 };
 use rustix::process::Signal;
 
@@ -15,6 +15,7 @@ use super::busybox;
 
 /// Of 8 bytes.
 const WORDS_PER_PAGE: u64 = 512;
+const BEYOND_THE_WINDOW: u64 = 1 << 40;
 
 on_both!(
     every_way_to_a_word_finds_the_last_store,
@@ -23,6 +24,7 @@ on_both!(
     the_files_beside_it_are_as_its_memory_says,
     semaphores_wake_the_other_side,
     a_file_grows_and_shrinks_under_its_mapping,
+    a_file_may_be_larger_than_the_containers_memory,
     a_store_without_room_gives_sigbus,
     those_who_read_the_file_hear_of_stores,
     a_time_that_is_set_after_a_store_stays,
@@ -97,7 +99,7 @@ fn make_memory(dir: &Path, pages: u64) -> File {
 }
 
 fn every_way_to_a_word_finds_the_last_store(runtime: Runtime) {
-    let disk = Ext4::mount();
+    let disk = LoopMount::ext4();
     make_memory(disk.path(), 1);
     let inside = || Peer::inside(busybox(runtime), disk.path());
     let mut peers = [Peer::on_host(disk.path()), inside(), inside()];
@@ -209,6 +211,28 @@ fn the_same_in_ring_3_with_two_vcpus() {
     check_resizing(Container::busybox().mode(Mode::Ring3).cpus(2));
 }
 
+fn a_file_may_be_larger_than_the_containers_memory(runtime: Runtime) {
+    let dir = scratch();
+    let file = make_memory(dir.path(), 1);
+    let small = || Peer::inside(busybox(runtime).memory_mib(64), dir.path());
+    let (mut grown, mut host) = (small(), Peer::on_host(dir.path()));
+    grown.store(0, 1);
+    for mib in [100, 1024] {
+        let last = (mib << 8) * WORDS_PER_PAGE - 1;
+        file.set_len(mib << 20).unwrap();
+        for guest in [&mut grown, &mut small()] {
+            guest.store(last, mib);
+            host.finds(last, mib);
+            host.store(last, 2);
+            guest.finds(last, 2);
+            guest.finds(0, 1);
+        }
+    }
+    file.set_len(4096).unwrap();
+    grown.finds((1024 << 8) * WORDS_PER_PAGE - 1, "SIGBUS");
+    grown.finds(0, 1);
+}
+
 fn a_store_without_room_gives_sigbus(runtime: Runtime) {
     let dir = scratch();
     let _small = Tmpfs::mount(dir.path(), "8k");
@@ -259,7 +283,7 @@ fn the_page_cache_takes_over_where_the_window_cannot_serve() {
     let small = || Container::busybox().memory_mib(128);
     for (container, pages) in [
         (small().annotation("io.runxc.dax", "off"), 1),
-        (small(), 64 << 8),
+        (small(), BEYOND_THE_WINDOW / 4096),
     ] {
         let dir = scratch();
         make_memory(dir.path(), pages);
@@ -275,7 +299,7 @@ fn the_page_cache_takes_over_where_the_window_cannot_serve() {
         guest.store(1, 5);
         let is_pinned = line.starts_with("pin");
         if !is_pinned {
-            file.set_len(64 << 20).unwrap();
+            file.set_len(BEYOND_THE_WINDOW).unwrap();
         }
         guest.check(line, if is_pinned { 5 } else { 0 });
         assert_has_a_copy(&mut guest, &mut Peer::on_host(dir.path()));
@@ -303,16 +327,22 @@ fn ask(container: &Container, line: &str) -> String {
 
 #[test]
 fn it_is_shared_again_after_a_restore() {
-    let dir = scratch();
-    let (container, _running) = start_detached(dir.path());
-    assert_eq!(ask(&container, "store 0 1"), "1");
-    container.command(&["checkpoint"]).run().ok();
-    container.command(&["restore", "--detach"]).run().ok();
-    let mut host = Peer::on_host(dir.path());
-    host.store(1, 2);
-    assert_eq!(ask(&container, "futex-store 0 3"), "0");
-    assert_eq!(ask(&container, "load 1"), "2");
-    host.finds(0, 3);
+    for size in [4096, 1 << 30] {
+        let dir = scratch();
+        let (container, _running) = start_detached(dir.path());
+        container
+            .exec(&format!("truncate -s {size} /data/memory"))
+            .ok();
+        assert_eq!(ask(&container, &format!("store {} 1", size / 8 - 1)), "1");
+        assert_eq!(ask(&container, "store 0 1"), "1");
+        container.command(&["checkpoint"]).run().ok();
+        container.command(&["restore", "--detach"]).run().ok();
+        let mut host = Peer::on_host(dir.path());
+        host.store(1, 2);
+        assert_eq!(ask(&container, "futex-store 0 3"), "0");
+        assert_eq!(ask(&container, "load 1"), "2");
+        host.finds(0, 3);
+    }
 }
 
 #[test]

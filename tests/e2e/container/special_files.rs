@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::FileTypeExt;
 
-use runxc_tests::{Ext4, Run, Runtime, on_both, scratch, sh, skip};
+use runxc_tests::{LoopMount, Run, Runtime, on_both, scratch, sh, skip};
 use rustix::fs::{XattrFlags, setxattr};
 use rustix::io::Errno;
 
@@ -39,7 +39,7 @@ fn they_work_in_the_container_and_last(runtime: Runtime) {
 }
 
 fn a_default_acl_decides_a_device_node_s_mode(runtime: Runtime) {
-    let disk = Ext4::mount();
+    let disk = LoopMount::ext4();
     let prepare = "mkdir acl plain; setfacl --default --modify u::r,g::rw,o::- acl";
     sh(prepare).current_dir(disk.path()).run().ok();
     let container = busybox(runtime).bind(disk.path(), "/v", "rw");

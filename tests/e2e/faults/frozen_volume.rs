@@ -3,13 +3,13 @@
 use std::fs;
 
 use runxc_tests::workloads::Connection;
-use runxc_tests::{Container, Counter, Ext4, HeldThread, Run, sh, thread_of, wait_until};
+use runxc_tests::{Container, Counter, HeldThread, LoopMount, Run, sh, thread_of, wait_until};
 
 /// It thaws when dropped, so that a failed test can clean up.
-struct Freeze<'a>(&'a Ext4);
+struct Freeze<'a>(&'a LoopMount);
 
 impl<'a> Freeze<'a> {
-    fn begin(disk: &'a Ext4) -> Self {
+    fn begin(disk: &'a LoopMount) -> Self {
         sh(r#"fsfreeze --freeze "$1""#).arg(disk.path()).run().ok();
         Self(disk)
     }
@@ -29,7 +29,7 @@ fn has_waiting_thread(monitor: u32) -> bool {
 /// The shell has nothing else to do, so its request goes to the port.
 #[test]
 fn the_container_goes_on_after_the_thaw() {
-    let disk = Ext4::mount();
+    let disk = LoopMount::ext4();
     let container = Container::busybox()
         .bind(disk.path(), "/v", "rw")
         .args(&["sh"]);
@@ -48,7 +48,7 @@ fn the_container_goes_on_after_the_thaw() {
 
 #[test]
 fn a_synchronous_one_holds_up_only_its_users() {
-    let disk = Ext4::mount();
+    let disk = LoopMount::ext4();
     let container = Container::busybox().annotation("io.runxc.volume-writes", "sync");
     let container = container.bind(disk.path(), "/v", "rw");
     let (container, counter) = Counter::in_container(container, "count");

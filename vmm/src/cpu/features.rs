@@ -99,6 +99,11 @@ fn value(entries: &[Entry], (leaf, subleaf, register): Word) -> u32 {
     found.map_or(0, |e| [e.eax, e.ebx, e.ecx, e.edx][register])
 }
 
+/// Of a physical address.
+pub fn address_bits(entries: &[Entry]) -> u32 {
+    value(entries, (0x8000_0008, 0, 0)) & 0xff
+}
+
 /// Hides what the model lacks. The error lists what this host lacks of the model.
 pub fn restrict(
     supported: &[Entry],

@@ -1,25 +1,24 @@
-//! The DAX window: guest addresses that lead to the host's page cache.
+//! The DAX window: guest addresses that lead to the host's page cache. Its low part lies in the
+//! device hole, and its high part above RAM. Offsets in both count from the low part's start.
 
 mod places;
+mod slots;
 
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 use std::{io, ptr};
 
-use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
-use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use serde::{Deserialize, Serialize};
 
-pub use self::places::{Extent, Usage};
+pub use self::places::{Extent, Need, Usage};
 use self::places::{Place, Places};
+use self::slots::Slots;
 use crate::error::{During, Error};
-use crate::layout::{DAX_WINDOW, DAX_WINDOW_SIZE, PAGE};
+use crate::state::StateError;
 use crate::sync::lock;
 
-/// RAM has those before it.
-const KVM_SLOT: u32 = 2;
 const UNBACKED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 const NO_HOLE: &str = "the guest could read whatever the monitor maps into a hole in the window";
 
@@ -35,10 +34,12 @@ pub enum Dax {
 
 pub struct DaxWindow {
     base: usize,
+    len: usize,
     takes_files: bool,
     table: Mutex<Table>,
     /// Held while a place is cleared, so that it is not cleared again after it has been given away.
     unmapping: Mutex<()>,
+    slots: Mutex<Option<Slots>>,
 }
 
 struct Table {
@@ -50,41 +51,44 @@ struct Table {
 }
 
 impl DaxWindow {
-    pub fn new(dax: Dax, guest_memory: u64) -> Result<Option<Arc<Self>>, Error> {
+    pub fn new(dax: Dax, guest_memory: u64, address_bits: u32) -> Result<Option<Arc<Self>>, Error> {
         if dax == Dax::Off {
             return Ok(None);
         }
-        let len = DAX_WINDOW_SIZE as usize;
+        let places = Places::new(guest_memory, address_bits);
+        let len = places.high.end as usize;
         // SAFETY: makes a new reservation.
         let base =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), UNBACKED) };
         let base = base.map_err(io::Error::from).during("map the DAX window")?;
         Ok(Some(Arc::new(Self {
             base: base.expose_provenance(),
+            len,
             takes_files: dax == Dax::On,
             table: Mutex::new(Table {
-                places: Places::new(guest_memory),
+                places,
                 unmapped: 0,
                 changed: foldhash::HashSet::default(),
             }),
             unmapping: Mutex::default(),
+            slots: Mutex::default(),
         })))
     }
 
     /// # Safety
     ///
     /// No vCPU of the VM may run once the window has been dropped.
-    pub unsafe fn register(&self, vm: &VmFd) -> Result<(), Error> {
-        let region = kvm_userspace_memory_region {
-            slot: KVM_SLOT,
-            // Each file's own mapping says whether it can be written to.
-            flags: 0,
-            guest_phys_addr: DAX_WINDOW,
-            memory_size: DAX_WINDOW_SIZE,
-            userspace_addr: self.base as u64,
-        };
-        // SAFETY: it lies between the regions of RAM, and the caller keeps it mapped.
-        unsafe { vm.set_user_memory_region(region) }.during("give the VM its DAX window")
+    pub unsafe fn register(&self, vm: Arc<VmFd>) -> Result<(), Error> {
+        let high = lock(&self.table).places.high.clone();
+        // SAFETY: the caller keeps it mapped.
+        let slots = unsafe { Slots::new(vm, self.base as u64, high) };
+        *lock(&self.slots) = Some(slots.during("give the VM its DAX window")?);
+        Ok(())
+    }
+
+    fn cover(&self, end: u64) -> io::Result<()> {
+        let mut slots = lock(&self.slots);
+        Ok(slots.as_mut().map_or(Ok(()), |slots| slots.cover(end))?)
     }
 
     pub fn address_of(&self, extent: Extent) -> *mut libc::c_void {
@@ -99,19 +103,16 @@ impl DaxWindow {
     /// has a place already.
     pub fn map<F: AsFd>(
         &self,
-        node: u64,
-        usage: Usage,
-        size: u64,
+        need: Need,
         open: impl FnOnce() -> io::Result<F>,
     ) -> io::Result<Extent> {
-        let len = size.checked_next_multiple_of(PAGE);
-        let len = len
-            .filter(|&len| len <= DAX_WINDOW_SIZE)
-            .ok_or(Errno::NOSPC)?;
-        if let Some(extent) = lock(&self.table).places.grow(node, usage, len) {
+        let Need {
+            node, usage, len, ..
+        } = need;
+        if let Some(extent) = lock(&self.table).places.grow(need) {
             return Ok(Extent { len, ..extent });
         }
-        let room = lock(&self.table).places.find_room(node, usage, len)?.len as usize;
+        let room = lock(&self.table).places.find_room(need)?.len as usize;
         let (protection, flags) = match usage {
             Usage::Program => (ProtFlags::READ, MapFlags::PRIVATE),
             Usage::SharedReading => (ProtFlags::READ, MapFlags::SHARED),
@@ -121,7 +122,7 @@ impl DaxWindow {
         // SAFETY: makes a new mapping.
         let made = unsafe { mm::mmap(ptr::null_mut(), room, protection, flags, open()?, 0) }?;
         let mut table = lock(&self.table);
-        let extent = match table.places.find_room(node, usage, len) {
+        let extent = match table.places.find_room(need) {
             Ok(extent) => extent,
             Err(error) => {
                 drop(table);
@@ -140,6 +141,8 @@ impl DaxWindow {
             offered: len,
         };
         table.places.by_node.insert(node, place);
+        drop(table);
+        self.cover(extent.end()).inspect_err(|_| self.unmap(node))?;
         Ok(Extent { len, ..extent })
     }
 
@@ -212,8 +215,12 @@ impl DaxWindow {
     }
 
     /// Keeps a saved guest's places empty, until it has found that out and given them up.
-    pub fn restore(&self, extents: Vec<(u64, Extent)>) -> Option<()> {
-        lock(&self.table).places.restore(extents)
+    pub fn restore(&self, extents: Vec<(u64, Extent)>) -> Result<(), StateError> {
+        let end = lock(&self.table).places.restore(extents);
+        let covered = self.cover(end.ok_or(StateError::Damaged("the DAX window"))?);
+        covered.map_err(|error| {
+            StateError::Unavailable(format!("cannot give the VM its DAX window: {error}"))
+        })
     }
 }
 
@@ -222,6 +229,6 @@ impl Drop for DaxWindow {
         let base = ptr::with_exposed_provenance_mut(self.base);
         // It fails only for a range that is not aligned.
         // SAFETY: the range is our own mapping, to which no reference exists.
-        let _ = unsafe { mm::munmap(base, DAX_WINDOW_SIZE as usize) };
+        let _ = unsafe { mm::munmap(base, self.len) };
     }
 }

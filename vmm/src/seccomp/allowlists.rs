@@ -153,6 +153,8 @@ const FILES: &[Rule] = &[
     allow(SYS_fdatasync),
     allow(SYS_syncfs),
     allow(SYS_removexattr),
+    // The high part of the DAX window
+    allow_if(SYS_ioctl, 1, KVM_SET_USER_MEMORY_REGION),
 ];
 
 /// The requests that the request port takes too, and the queue of writes.

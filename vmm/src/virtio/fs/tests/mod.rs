@@ -64,7 +64,7 @@ impl Client {
         };
         let driver = Driver::new(Kind::Files, |watcher, memory| {
             let inotify = inotify::init(inotify::CreateFlags::NONBLOCK).unwrap();
-            let dax = crate::dax::DaxWindow::new(crate::Dax::On, 64 << 20)?;
+            let dax = crate::dax::DaxWindow::new(crate::Dax::On, 64 << 20, 39)?;
             let fs = Fs::with_limits(config, None, Some(inotify), limits, memory, dax, &watcher)?;
             // The driver's thread does the work of whichever leads.
             for jobs in std::iter::repeat_n(fs.jobs.clone(), 2) {

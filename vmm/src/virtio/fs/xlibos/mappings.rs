@@ -9,9 +9,9 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use virtiofsd::filesystem::SetattrValid;
 use virtiofsd::fuse::SetattrIn;
 
-use super::wire::ask::{FOR_READING, FOR_WRITING};
+use super::wire::ask::{ANY_SIZE, FOR_READING, FOR_WRITING};
 use super::{Call, Server};
-use crate::dax::{DaxWindow, Extent, Usage};
+use crate::dax::{DaxWindow, Extent, Need, Usage};
 use crate::error::os_result;
 use crate::layout::PAGE;
 use crate::state::StateError;
@@ -57,7 +57,7 @@ impl Server {
 
     pub(super) fn restore_mapped(&self, extents: Vec<(u64, Extent)>) -> Result<(), StateError> {
         match self.dax() {
-            Some(dax) => (dax.restore(extents)).ok_or(StateError::Damaged("the DAX window")),
+            Some(dax) => dax.restore(extents),
             None if extents.is_empty() => Ok(()),
             None => Err(StateError::Unfit(
                 "the saved guest has a DAX window, and this VM has none".into(),
@@ -86,7 +86,13 @@ impl Call<'_, '_> {
             self.session.host.open(&inode, access)
         };
         let size = inode.attr()?.size;
-        let extent = dax.map(node, usage, size, open)?;
+        let need = Need {
+            node,
+            usage,
+            len: size.next_multiple_of(PAGE),
+            is_any_size: self.request.has(ANY_SIZE),
+        };
+        let extent = dax.map(need, open)?;
         // From here on, the watch tells of a truncation.
         let is_watched = server.coherence.watches.status(node).is_some()
             || (usage.is_shared() && server.watch(&inode, None, false).unwrap_or(false));

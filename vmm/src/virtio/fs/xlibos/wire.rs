@@ -69,6 +69,7 @@ pub mod ask {
     pub const AHEAD: u32 = 1 << 4;
     pub const MAY_GLANCE: u32 = 1 << 5;
     pub const FOR_APPENDING: u32 = 1 << 6;
+    pub const ANY_SIZE: u32 = 1 << 7;
     pub const LAST_USE: u32 = 1 << 0;
     pub const OVERTAKES: u32 = 1 << 0;
     pub const APPEND: u32 = 1 << 0;

@@ -3,7 +3,7 @@ use std::os::fd::AsRawFd;
 
 use super::*;
 use crate::dax::Extent;
-use crate::layout::DAX_WINDOW_SIZE;
+use crate::layout::{ABOVE_HOLE, DAX_WINDOW, DAX_WINDOW_SIZE};
 
 const READING: u32 = ask::FOR_READING;
 const WRITING: u32 = ask::FOR_READING | ask::FOR_WRITING;
@@ -141,6 +141,38 @@ fn shared_files_are_bounded_and_those_only_read_leave_half() {
     assert_eq!(guest.map_again(node, WRITING), Err(libc::EEXIST));
     guest.queue(request(op::UNMAP, node), &[]);
     assert_eq!(guest.map_again(node, WRITING), Err(libc::ENOSPC));
+}
+
+#[test]
+fn a_file_that_a_copy_would_not_do_for_goes_above_ram() {
+    const HIGH_BYTES: u64 = 4 << 30;
+    let dir = scratch();
+    let mut guest = Guest::new(&dir);
+    let [reading, writing, program] = [READING, WRITING, 0].map(|flags| flags | ask::ANY_SIZE);
+    assert_eq!(guest.map_for(writing, "small", 1).1.unwrap().offset, 0);
+    for (flags, size) in [(program, HIGH_BYTES / 2), (writing, HIGH_BYTES + 1)] {
+        assert_eq!(guest.map_for(flags, "no", size).1, Err(libc::ENOSPC));
+    }
+    let (node, first) = guest.map_for(reading, "x", HIGH_BYTES / 4 + 1);
+    let first = first.unwrap();
+    assert_eq!(DAX_WINDOW + first.offset, ABOVE_HOLE);
+    assert!(!guest.write_window(first, b'!'));
+    guest.resize("x", HIGH_BYTES / 2);
+    assert_eq!(guest.map_again(node, reading).unwrap().offset, first.offset);
+    let second = guest.map_for(writing, "y", HIGH_BYTES / 2).1.unwrap();
+    assert_eq!(
+        [first, second].map(|it| guest.read_window(it)),
+        [Ok(b'x'), Ok(b'y')]
+    );
+    assert_eq!(
+        guest.map_for(writing, "z", SHARED_BYTES).1,
+        Err(libc::ENOSPC)
+    );
+    assert!(guest.map_for(WRITING, "low", SHARED_BYTES / 2).1.is_ok());
+
+    let saved = guest.client.driver.transport.save().unwrap();
+    guest.client.driver.transport.restore(&saved).unwrap();
+    assert_eq!(guest.read_window(second), Err(libc::EFAULT));
 }
 
 #[test]
