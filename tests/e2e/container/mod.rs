@@ -9,6 +9,7 @@ mod durability;
 mod exec;
 mod fifos;
 mod file_events;
+mod file_ioctls;
 mod files;
 mod host_sockets;
 mod id_maps;

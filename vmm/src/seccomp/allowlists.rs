@@ -21,6 +21,7 @@ const KVM_IOEVENTFD: u64 = 0x4040_ae79;
 const KVM_GET_CLOCK: u64 = 0x8030_ae7c;
 const KVM_GET_DIRTY_LOG: u64 = 0x4010_ae42;
 const KVM_SET_USER_MEMORY_REGION: u64 = 0x4020_ae46;
+pub const FS_IOC_FIEMAP: Ioctl = 0xc020_660b;
 
 /// What any thread needs: memory that is never executable, locks, writing to
 /// and closing what it has, and ending.
@@ -153,6 +154,10 @@ const FILES: &[Rule] = &[
     allow(SYS_fdatasync),
     allow(SYS_syncfs),
     allow(SYS_removexattr),
+    allow_if(SYS_ioctl, 1, FICLONERANGE),
+    allow_if(SYS_ioctl, 1, FS_IOC_GETFLAGS),
+    allow_if(SYS_ioctl, 1, FS_IOC_SETFLAGS),
+    allow_if(SYS_ioctl, 1, FS_IOC_FIEMAP),
     // The high part of the DAX window
     allow_if(SYS_ioctl, 1, KVM_SET_USER_MEMORY_REGION),
 ];

@@ -13,9 +13,9 @@ use std::{mem, process, ptr};
 
 use seccompiler::BpfProgram;
 
-pub(crate) use self::allowlists::Kind;
 use self::allowlists::SPAWNING;
 pub use self::allowlists::{COMMON, CONTROL};
+pub(crate) use self::allowlists::{FS_IOC_FIEMAP, Kind};
 use self::program::Scope;
 use crate::error::{During, Error, os_result};
 

@@ -28,7 +28,7 @@ pub const THREADS: usize = 6;
 /// How often the watcher looks at a busy leader.
 const PATIENCE: Duration = Duration::from_millis(50);
 /// These are known to wait for the disk, so they go straight to a spare thread.
-const SYNCING: [u32; 9] = [
+const SYNCING: [u32; 11] = [
     Opcode::Fsync as u32,
     Opcode::Fsyncdir as u32,
     Opcode::Syncfs as u32,
@@ -38,6 +38,8 @@ const SYNCING: [u32; 9] = [
     op::SYNCFS,
     op::FALLOCATE,
     op::COPY,
+    op::CLONE,
+    op::EXTENTS,
 ];
 const MAX_SYNCING: usize = 3;
 /// Where syncs take no longer than a read from a disk, handing one over costs more than it spares.

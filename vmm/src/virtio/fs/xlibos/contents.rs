@@ -81,9 +81,7 @@ impl Call<'_, '_> {
 
     pub(super) fn fsync(&mut self) -> io::Result<()> {
         let node = self.request.node;
-        // Only a descriptor that was open then hears of a failed writeback.
-        let writer = self.server.held(node, FOR_WRITING);
-        let file = writer.map_or_else(|| self.server.file(node, FOR_READING), Ok)?;
+        let file = self.server.any_file(node)?;
         match self.request.has(DATA_ONLY) {
             true => file.sync_data(),
             false => file.sync_all(),

@@ -93,6 +93,11 @@ impl Server {
         };
         self.held(node, purpose).map_or_else(open, Ok)
     }
+
+    /// The writers', if there is one: it needs no right to read, and hears of a failed writeback.
+    pub(super) fn any_file(&self, node: u64) -> io::Result<Arc<Descriptor>> {
+        (self.held(node, FOR_WRITING)).map_or_else(|| self.file(node, FOR_READING), Ok)
+    }
 }
 
 impl Call<'_, '_> {

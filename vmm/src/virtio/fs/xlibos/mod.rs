@@ -7,6 +7,7 @@ mod describe;
 mod failures;
 mod glance;
 mod holds;
+mod ioctls;
 mod mappings;
 mod names;
 mod port;
@@ -268,6 +269,10 @@ impl<'a> Call<'a, '_> {
             }
             op::TOUCH => self.touch(),
             op::WAKE => self.wake(),
+            op::CLONE => self.clone_range(),
+            op::GETFLAGS => self.get_flags(),
+            op::SETFLAGS => self.set_flags(),
+            op::EXTENTS => self.extents(),
             _ => Err(errno(libc::ENOSYS)),
         }
     }

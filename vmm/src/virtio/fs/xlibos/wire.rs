@@ -46,8 +46,12 @@ pub mod op {
     pub const UNMAP: u32 = 0x5831;
     pub const TOUCH: u32 = 0x5832;
     pub const WAKE: u32 = 0x5833;
+    pub const CLONE: u32 = 0x5834;
+    pub const GETFLAGS: u32 = 0x5835;
+    pub const SETFLAGS: u32 = 0x5836;
+    pub const EXTENTS: u32 = 0x5837;
 
-    pub const ALL: std::ops::RangeInclusive<u32> = HELLO..=WAKE;
+    pub const ALL: std::ops::RangeInclusive<u32> = HELLO..=EXTENTS;
     /// Those that need no reply.
     pub const QUEUED: [u32; 14] = [
         NOTHING, SETATTR, FORGET, MAKE, LINK, UNLINK, RENAME, HOLD, RELEASE, CLOSE, WRITE, UNMAP,
