@@ -1,7 +1,10 @@
 #!/bin/bash
-# Makes the inputs of the long workloads: sources to build, their right products, and a Java server.
+# Makes the inputs of the long workloads: sources to build, their right products, a Java server,
+# and two test suites for file systems.
 set -euo pipefail
 [ "$RUNXC_FULL" = 1 ] || exit 0
+
+env -u CARGO_TARGET_DIR cargo install --quiet --locked --root suites pjdfstest@0.2.2 fsx@0.3.2
 
 rm -rf source built classes
 mkdir source built classes
