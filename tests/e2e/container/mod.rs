@@ -7,6 +7,7 @@ mod clock;
 mod coherence;
 mod durability;
 mod exec;
+mod fetch_ahead;
 mod fifos;
 mod file_events;
 mod file_ioctls;

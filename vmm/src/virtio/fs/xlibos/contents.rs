@@ -9,10 +9,13 @@ use super::Call;
 use super::wire::ask::{
     APPEND, DATA_ONLY, FOR_APPENDING, FOR_READING, FOR_WRITING, WITH_ATTRIBUTES,
 };
-use super::wire::{Request, op};
+use super::wire::{Request, op, port};
+use crate::layout::PAGE;
 use crate::virtio::fs::host::is_forbidden;
 use crate::virtio::fs::requests::MAX_COPY;
 use crate::virtio::fs::{errno, locks};
+
+const MAX_FETCHED: usize = 16;
 
 impl Call<'_, '_> {
     fn offset(&self) -> io::Result<i64> {
@@ -27,6 +30,21 @@ impl Call<'_, '_> {
         // Read-ahead asks for whole pages, even at the very end of the range.
         let limit = (i64::MAX - offset) as usize;
         self.reply.value = self.output.read_at(&*file, offset, limit)? as u64;
+        Ok(())
+    }
+
+    /// Reads small files whole, each into pages of its own.
+    pub(super) fn fetch(&mut self) -> io::Result<()> {
+        for bit in 0..MAX_FETCHED.min(self.parts.len() / 16) {
+            let (node, size) = (self.number()?, self.number()?);
+            let room = size.min(port::LEN as u64).next_multiple_of(PAGE) as usize;
+            let mut pages = (self.output.split_front(room)).map_err(|_| errno(libc::EINVAL))?;
+            // It must not wait for a file system that nobody has asked for.
+            let is_local = self.session.tables().nodes.is_local(node);
+            let mut read = || pages.read_at(&*self.server.file(node, FOR_READING)?, 0, room);
+            let is_whole = is_local && read().is_ok_and(|len| len as u64 == size);
+            self.reply.value |= u64::from(is_whole) << bit;
+        }
         Ok(())
     }
 

@@ -244,6 +244,7 @@ impl<'a> Call<'a, '_> {
                 self.session.release(other)
             }
             op::READ => self.read(),
+            op::FETCH => self.fetch(),
             op::WRITE => self.write(),
             op::FLUSH => self.flush(),
             op::FSYNC => self.fsync(),

@@ -50,17 +50,18 @@ pub mod op {
     pub const GETFLAGS: u32 = 0x5835;
     pub const SETFLAGS: u32 = 0x5836;
     pub const EXTENTS: u32 = 0x5837;
+    pub const FETCH: u32 = 0x5838;
 
-    pub const ALL: std::ops::RangeInclusive<u32> = HELLO..=EXTENTS;
+    pub const ALL: std::ops::RangeInclusive<u32> = HELLO..=FETCH;
     /// Those that need no reply.
     pub const QUEUED: [u32; 14] = [
         NOTHING, SETATTR, FORGET, MAKE, LINK, UNLINK, RENAME, HOLD, RELEASE, CLOSE, WRITE, UNMAP,
         TOUCH, WAKE,
     ];
     /// Those that a vCPU's thread may carry out.
-    pub const BY_PORT: [u32; 18] = [
+    pub const BY_PORT: [u32; 19] = [
         NOTHING, LOOKUP, GETATTR, SETATTR, MAKE, LINK, UNLINK, RENAME, HOLD, OPEN, READ, STATFS,
-        READLINK, LIST, GETXATTR, LISTXATTR, LOCK, TEST_LOCK,
+        READLINK, LIST, GETXATTR, LISTXATTR, LOCK, TEST_LOCK, FETCH,
     ];
 }
 

@@ -176,6 +176,26 @@ fn a_read_gives_no_more_than_the_buffer_holds() {
 }
 
 #[test]
+fn a_fetch_says_which_files_had_their_size_and_is_bounded() {
+    let dir = scratch();
+    let mut guest = Guest::new(&dir);
+    fs::write(guest.path("f"), "data").unwrap();
+    let node = guest.lookup(ROOT, "f").node;
+    let fetch = |files: &[[u64; 2]]| {
+        let parts = Vec::from_iter(files.concat().into_iter().flat_map(u64::to_le_bytes));
+        let (size, fetch) = (u64::MAX, request(op::FETCH, ROOT));
+        let reply = guest.by_port(Request { size, ..fetch }, &parts).unwrap();
+        (reply.error as i32, reply.value)
+    };
+    let files = [[node, 3], [OWN, 4], [node, 4097], [node, 4]];
+    assert_eq!(fetch(&files), (0, 0b1000));
+    let data: [u8; 4] = (guest.client.driver).peek(BUFFER + port::DATA as u64 + 4 * 4096);
+    assert_eq!(&data, b"data");
+    assert_eq!(fetch(&[[node, 0]; 100]), (0, 0xffff));
+    assert_eq!(fetch(&[[node, u64::MAX]]), (libc::EINVAL, 0));
+}
+
+#[test]
 fn only_a_listing_may_overtake_the_queue() {
     let dir = scratch();
     let mut guest = Guest::new(&dir);
