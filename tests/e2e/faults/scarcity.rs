@@ -1,8 +1,8 @@
-//! A helper that runs out of descriptors goes on once it has them again.
+//! The host leaves runxc's processes few descriptors, or little address space.
 
 use std::time::Duration;
 
-use runxc_tests::{Container, Run};
+use runxc_tests::{Container, Run, sh};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketType};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
@@ -32,4 +32,15 @@ fn a_failed_accept_does_not_end_a_service() {
     }
     container.command(&["start"]).run().ok();
     runxc_tests::wait_until("its output", || output.wait().stdout == "started\n");
+}
+
+/// As under `ulimit -v`, or systemd's `LimitAS`.
+#[test]
+fn a_limit_on_address_space_need_only_suit_the_guests_memory() {
+    let container = Container::busybox().memory_mib(256).sh("echo started");
+    let run = container.command(&["run"]);
+    let mut limited = sh(r#"ulimit -v 4194304; exec "$@""#);
+    limited.arg(run.get_program()).args(run.get_args());
+    limited.current_dir(run.get_current_dir().unwrap());
+    assert_eq!(limited.run().ok(), "started");
 }

@@ -10,12 +10,14 @@ use std::{io, ptr};
 
 use kvm_ioctls::VmFd;
 use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
 pub use self::places::{Extent, Need, Usage};
 use self::places::{Place, Places};
 use self::slots::Slots;
 use crate::error::{During, Error};
+use crate::layout::DAX_WINDOW_SIZE;
 use crate::state::StateError;
 use crate::sync::lock;
 
@@ -55,7 +57,11 @@ impl DaxWindow {
         if dax == Dax::Off {
             return Ok(None);
         }
-        let places = Places::new(guest_memory, address_bits);
+        let mut places = Places::new(guest_memory, address_bits);
+        // A limit on address space is unlikely to have room for the high part.
+        if getrlimit(Resource::As).current.is_some() {
+            places.high = DAX_WINDOW_SIZE..DAX_WINDOW_SIZE;
+        }
         let len = places.high.end as usize;
         // SAFETY: makes a new reservation.
         let base =
@@ -216,6 +222,12 @@ impl DaxWindow {
 
     /// Keeps a saved guest's places empty, until it has found that out and given them up.
     pub fn restore(&self, extents: Vec<(u64, Extent)>) -> Result<(), StateError> {
+        let room = self.len as u64;
+        if extents.iter().any(|(_, extent)| extent.offset >= room) {
+            let reason = "the saved guest has a large shared mapping, \
+                and this VM has too little address space for it";
+            return Err(StateError::Unfit(reason.into()));
+        }
         let end = lock(&self.table).places.restore(extents);
         let covered = self.cover(end.ok_or(StateError::Damaged("the DAX window"))?);
         covered.map_err(|error| {
