@@ -7,7 +7,7 @@ use std::process::Command;
 
 use runxc_tests::workloads::Connection;
 use runxc_tests::{
-    Container, LoopMount, Mode, Run, Running, Runtime, Tmpfs, on_both, program, scratch, signal,
+    Container, LoopMount, Mode, Run, Running, Runtime, Tmpfs, on_both, program, scratch, sh, signal,
 };
 use rustix::process::Signal;
 
@@ -25,6 +25,8 @@ on_both!(
     semaphores_wake_the_other_side,
     a_file_grows_and_shrinks_under_its_mapping,
     a_file_may_be_larger_than_the_containers_memory,
+    #[ignore = "long"]
+    all_of_such_a_file_can_be_stored_to,
     a_store_without_room_gives_sigbus,
     those_who_read_the_file_hear_of_stores,
     a_time_that_is_set_after_a_store_stays,
@@ -231,6 +233,23 @@ fn a_file_may_be_larger_than_the_containers_memory(runtime: Runtime) {
     file.set_len(4096).unwrap();
     grown.finds((1024 << 8) * WORDS_PER_PAGE - 1, "SIGBUS");
     grown.finds(0, 1);
+}
+
+/// The host must write its pages back, and not kill the VM that they are charged to.
+fn all_of_such_a_file_can_be_stored_to(runtime: Runtime) {
+    let disk = LoopMount::ext4();
+    // The container is then charged for the file's cache, and not for the loop device's own pages.
+    let fill = "dd if=/dev/zero of=memory bs=1M count=200 oflag=direct conv=fsync status=none";
+    sh(fill).current_dir(disk.path()).run().ok();
+    let script = "import mmap, os
+heap, memory = b'x' * (32 << 20), mmap.mmap(os.open('/v/memory', os.O_RDWR), 0)
+pages = range(0, len(memory), 4096)
+for place in pages: memory[place] = 1
+print(sum(memory[place] for place in pages))";
+    let container = Container::system().runtime(runtime).memory_mib(64);
+    let container = (container.set("/root/readonly", true)).bind(disk.path(), "/v", "rw");
+    let output = container.args(&["python3", "-c", script]).run().ok();
+    assert_eq!(output, (200 << 8).to_string());
 }
 
 fn a_store_without_room_gives_sigbus(runtime: Runtime) {
