@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use runxc_tests::{Container, Run, is_in_testbed, sh, skip};
+use runxc_tests::{Container, is_in_testbed, skip};
+
+use super::kvm_count;
 
 const POLLING: &str = "/sys/module/kvm/parameters/halt_poll_ns";
 
@@ -20,15 +22,6 @@ fn a_vcpu_sleeps_without_polling_whatever_the_host_allows() {
     running.wait_for("rested");
     fs::write(POLLING, usual).unwrap();
 
-    let monitor = container.helper("runxc:monitor").unwrap().to_string();
-    let count = |name: &str| {
-        let mut cat = sh(r#"cat /sys/kernel/debug/kvm/"$1"-*/"$2""#);
-        cat.args([monitor.as_str(), name])
-            .run()
-            .ok()
-            .parse::<u32>()
-            .unwrap()
-    };
-    assert!(count("halt_exits") >= 20);
-    assert_eq!(count("halt_attempted_poll"), 0);
+    assert!(kvm_count(&container, "halt_exits") >= 20);
+    assert_eq!(kvm_count(&container, "halt_attempted_poll"), 0);
 }

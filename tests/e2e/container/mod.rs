@@ -27,6 +27,7 @@ mod own_sockets;
 mod pods;
 mod private_root;
 mod queue_pairs;
+mod queued_unlocks;
 mod queued_writes;
 mod randomness;
 mod request_port;
@@ -46,7 +47,7 @@ mod volume_groups;
 mod volume_locks;
 mod volumes;
 
-use runxc_tests::{Container, Running, Runtime};
+use runxc_tests::{Container, Run, Running, Runtime, sh};
 
 fn busybox(runtime: Runtime) -> Container {
     Container::busybox().runtime(runtime)
@@ -58,4 +59,12 @@ fn idle(container: Container) -> (Container, Running) {
     let mut running = container.spawn();
     running.wait_for("ready");
     (container, running)
+}
+
+/// One of KVM's statistics, for the container's VM.
+fn kvm_count(container: &Container, name: &str) -> u32 {
+    let monitor = container.helper("runxc:monitor").unwrap().to_string();
+    let mut cat = sh(r#"cat /sys/kernel/debug/kvm/"$1"-*/"$2""#);
+    let count = cat.args([monitor.as_str(), name]).run().ok();
+    count.parse().unwrap()
 }

@@ -9,6 +9,7 @@ use runxc_tests::{Container, Run, Runtime, on_both, scratch, sh};
 
 on_both!(
     the_host_and_a_container_take_turns,
+    the_host_joins_a_container_that_has_been_committing_alone,
     #[ignore = "long"]
     two_containers_join_in_and_the_index_grows,
     #[ignore = "long"]
@@ -61,6 +62,30 @@ fn the_host_and_a_container_take_turns(runtime: Runtime) {
 #[test]
 fn the_same_with_a_copy_of_the_index() {
     play(Runtime::Runxc, &["off"], 20, 3000);
+}
+
+fn the_host_joins_a_container_that_has_been_committing_alone(runtime: Runtime) {
+    let volume = scratch();
+    let alone = "import sqlite3, time
+db = sqlite3.connect('/v/db', timeout=600, isolation_level=None)
+db.executescript('PRAGMA journal_mode=WAL; PRAGMA synchronous=OFF; CREATE TABLE t(who)')
+count = lambda who: db.execute('SELECT count(*) FROM t WHERE who = ?', [who]).fetchone()[0]
+rows = 0
+while count('host') < 20:
+    db.execute('INSERT INTO t VALUES (1)')
+    if (rows := rows + 1) == 300: print('busy', flush=True)
+print(count(1) == rows, count('host'), *db.execute('PRAGMA integrity_check').fetchone())";
+    let container = Container::system().runtime(runtime);
+    let container = container.bind(&volume, "/v", "rw");
+    let container = container.args(&["/usr/bin/python3", "-ISc", alone]);
+    let mut running = container.spawn();
+    running.wait_for("busy");
+    let joins = "import sqlite3
+db = sqlite3.connect('db', timeout=600, isolation_level=None)
+for _ in range(20): db.execute('INSERT INTO t VALUES (?)', ['host'])";
+    let mut python = Command::new("python3");
+    python.args(["-ISc", joins]).current_dir(&volume).run().ok();
+    assert_eq!(running.wait().ok(), "busy\nTrue 20 ok");
 }
 
 fn two_containers_join_in_and_the_index_grows(runtime: Runtime) {

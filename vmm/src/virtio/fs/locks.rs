@@ -8,16 +8,15 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
 
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use virtiofsd::fuse::{FileLock, LK_FLOCK, LkIn};
 
 use super::errno;
-use super::host::{Descriptor, Host};
+use super::host::Descriptor;
 use super::quota::{Claim, Quota};
-use super::session::Handle;
+use super::session::{Handle, Session};
 use crate::error::os_result;
 
 /// The host's kernel charges the memory of a lock to no cgroup.
@@ -88,7 +87,6 @@ impl Default for Quotas {
 
 /// Those on one file.
 pub struct Locks {
-    host: Arc<Host>,
     quotas: Quotas,
     /// By the guest's number for the owner.
     owners: BTreeMap<u64, Owner>,
@@ -119,9 +117,8 @@ impl Owner {
 }
 
 impl Locks {
-    pub fn new(host: Arc<Host>, quotas: Quotas) -> Self {
+    pub fn new(quotas: Quotas) -> Self {
         Self {
-            host,
             quotas,
             owners: BTreeMap::new(),
             flocks: BTreeMap::new(),
@@ -135,6 +132,7 @@ impl Locks {
     /// Takes, changes or drops a lock, or fails with EAGAIN.
     pub fn set(
         &mut self,
+        session: &Session,
         file: &Handle,
         Request {
             handle,
@@ -151,7 +149,7 @@ impl Locks {
             return Ok(());
         }
         let held = range.laid_over(old);
-        let owner = self.owner(key, file, handle, range.kind)?;
+        let owner = self.owner(session, key, file, handle, range.kind)?;
         let most = held.len().max(owner.held.len());
         let result = match owner.ranges.resize(most) && owner.busy.resize(1) {
             true => control(&owner.file, libc::F_OFD_SETLK, &mut lock),
@@ -173,7 +171,14 @@ impl Locks {
     }
 
     /// An owner whose descriptor is open for this kind of lock.
-    fn owner(&mut self, key: u64, file: &Handle, handle: u64, kind: i32) -> io::Result<&mut Owner> {
+    fn owner(
+        &mut self,
+        session: &Session,
+        key: u64,
+        file: &Handle,
+        handle: u64,
+        kind: i32,
+    ) -> io::Result<&mut Owner> {
         if !allows(file.access(), kind) {
             return Err(errno(libc::EBADF));
         }
@@ -181,7 +186,7 @@ impl Locks {
             // Not for writing unless the guest has it so: that would copy it up in an overlay.
             let open = |access: i32| {
                 let flags = OFlags::from_bits_retain(access as u32) | OFlags::APPEND;
-                self.host.open(&file.inode, flags).map(|new| (new, access))
+                (session.open_file(file.node, &file.inode, flags)).map(|new| (new, access))
             };
             let (new, access) = match file.access() {
                 libc::O_RDONLY => open(libc::O_RDONLY),

@@ -170,11 +170,12 @@ impl Session {
     pub fn open(&self, node: u64, flags: u32) -> io::Result<u64> {
         self.check_room()?;
         let inode = self.resolve(node)?;
-        let file = self
-            .host
-            .open(&inode, OFlags::from_bits_retain(flags))?
-            .into();
-        self.tables().adopt(node, &file, flags)
+        let file = self.open_file(node, &inode, OFlags::from_bits_retain(flags))?;
+        self.tables().adopt(node, &file.into(), flags)
+    }
+
+    pub fn open_file(&self, node: u64, inode: &Inode, flags: OFlags) -> io::Result<Descriptor> {
+        self.watches.open_own(node, || self.host.open(inode, flags))
     }
 
     /// Opens a file, unless the guest must first learn that the host has changed it.
@@ -225,7 +226,7 @@ impl Session {
 
     pub fn set_lock(&self, request: Request) -> io::Result<()> {
         let file = self.handle(request.handle)?;
-        self.with_locks(file.node, |locks| lock(locks).set(&file, request))
+        self.with_locks(file.node, |locks| lock(locks).set(self, &file, request))
     }
 
     /// None where that could mean waiting for a file system, or for a thread that does.
@@ -237,7 +238,7 @@ impl Session {
         self.with_locks(file.node, |locks| {
             let mut locks = locks.try_lock().ok()?;
             let must_open = |owner| locks.must_open(owner, request.range.kind);
-            (!request.owner.is_some_and(must_open)).then(|| locks.set(&file, request))
+            (!request.owner.is_some_and(must_open)).then(|| locks.set(self, &file, request))
         })
     }
 
@@ -247,7 +248,7 @@ impl Session {
     }
 
     fn with_locks<T>(&self, node: u64, change: impl FnOnce(&Mutex<Locks>) -> T) -> T {
-        let new = || Arc::new(Locks::new(self.host.clone(), self.lock_quotas.clone()).into());
+        let new = || Arc::new(Locks::new(self.lock_quotas.clone()).into());
         let shared = self.tables().locks.entry(node).or_insert_with(new).clone();
         let result = change(&shared);
         let mut tables = self.tables();

@@ -6,10 +6,11 @@ use rustix::fs::inotify::ReadFlags as Kind;
 use rustix::fs::{self, FallocateFlags, SeekFrom};
 
 use super::Call;
+use super::describe::flag;
 use super::wire::ask::{
     APPEND, DATA_ONLY, FOR_APPENDING, FOR_READING, FOR_WRITING, WITH_ATTRIBUTES,
 };
-use super::wire::{Request, op, port};
+use super::wire::{Request, is, op, port};
 use crate::layout::PAGE;
 use crate::virtio::fs::host::is_forbidden;
 use crate::virtio::fs::requests::MAX_COPY;
@@ -143,6 +144,11 @@ impl Call<'_, '_> {
         Ok(())
     }
 
+    pub(super) fn tell_if_alone(&mut self) {
+        let watches = &self.server.coherence.watches;
+        self.reply.flags = flag(is::ALONE, watches.promise_alone(self.request.node));
+    }
+
     pub(super) fn lock(&mut self) -> io::Result<()> {
         let request = locks::Request {
             handle: self.request.other,
@@ -154,6 +160,7 @@ impl Call<'_, '_> {
             },
         };
         if self.request.op == op::LOCK {
+            self.tell_if_alone();
             return self.session.set_lock(request);
         }
         let found = self.session.test_lock(request)?;

@@ -86,10 +86,8 @@ impl Server {
         }
         let session = &self.requests.session;
         let open = || {
-            Ok((session
-                .host
-                .open(&*session.resolve(node)?, access(purpose))?)
-            .into())
+            let inode = session.resolve(node)?;
+            Ok(session.open_file(node, &inode, access(purpose))?.into())
         };
         self.held(node, purpose).map_or_else(open, Ok)
     }

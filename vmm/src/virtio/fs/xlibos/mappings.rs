@@ -83,7 +83,7 @@ impl Call<'_, '_> {
             {
                 return Err(errno(libc::EXDEV));
             }
-            self.session.host.open(&inode, access)
+            self.session.open_file(node, &inode, access)
         };
         let size = inode.attr()?.size;
         let need = Need {

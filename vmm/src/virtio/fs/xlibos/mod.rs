@@ -237,6 +237,7 @@ impl<'a> Call<'a, '_> {
                 let access = self.request.mode & libc::O_ACCMODE as u32;
                 // It is for locks, which an append-only file can have too.
                 self.reply.value = self.session.open(node, access | libc::O_APPEND as u32)?;
+                self.tell_if_alone();
                 Ok(())
             }
             op::CLOSE => {

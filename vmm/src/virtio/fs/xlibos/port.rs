@@ -14,6 +14,8 @@ use crate::virtio::buffers::Buffers;
 pub struct PortRequest<'a> {
     request: Request,
     parts: Parts,
+    /// The data of a write.
+    input: Buffers<'a>,
     /// Room for the reply, and then for its data.
     output: Buffers<'a>,
 }
@@ -28,21 +30,26 @@ impl Server {
     pub fn port_request(&self) -> Option<PortRequest<'_>> {
         let page = &self.coherence.page;
         let buffer = memory::slice(&page.memory, page.port()?, port::LEN)?;
-        let (mut input, mut output) = (Buffers::default(), Buffers::default());
-        input.append(
+        let [mut head, mut input, mut output] = [(); 3].map(|()| Buffers::default());
+        head.append(
             buffer
                 .subslice(port::REQUEST, port::DATA - port::REQUEST)
                 .ok()?,
         );
         let mut request = Request::default();
-        input.read(request.as_mut_slice());
-        let parts = read_parts(&request, &mut input).ok()?;
+        head.read(request.as_mut_slice());
+        let parts = read_parts(&request, &mut head).ok()?;
         let room = (request.size as usize).min(port::LEN - port::DATA);
         output.append(buffer.subslice(0, reply_len(self.version())).ok()?);
-        output.append(buffer.subslice(port::DATA, room).ok()?);
+        let data = buffer.subslice(port::DATA, room).ok()?;
+        match request.op {
+            op::WRITE => input.append(data),
+            _ => output.append(data),
+        }
         self.stays_local(&request, &parts).then_some(PortRequest {
             request,
             parts,
+            input,
             output,
         })
     }
@@ -92,11 +99,11 @@ impl Server {
 
     /// Returns the length of the reply's data.
     pub fn answer_by_port<'a>(&'a self, posted: PortRequest<'a>) -> Result<u32, Fault> {
-        if !(posted.request.op == op::LIST && posted.request.has(ask::OVERTAKES)) {
+        if !posted.request.overtakes() {
             self.apply_queue()?;
         }
         self.coherence.watches.end_glance();
-        let (request, input) = (posted.request, Buffers::default());
+        let (request, input) = (posted.request, posted.input);
         let len = self.reply(Route::Port, request, &posted.parts, input, posted.output)?;
         Ok(len.saturating_sub(reply_len(self.version())) as u32)
     }

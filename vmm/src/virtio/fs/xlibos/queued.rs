@@ -1,8 +1,10 @@
 //! Applies the guest's queue. It is in the guest's memory, so each record is read once, and checked.
 
-use std::{io, mem};
+use std::io;
+use std::mem::{self, offset_of};
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
-use vm_memory::ByteValued;
+use vm_memory::{ByteValued, VolatileMemory};
 
 use super::wire::{REQUEST_LEN, Request, ask, op};
 use super::{Parts, Server, read_parts};
@@ -61,14 +63,23 @@ impl<'a> Records<'a> {
             let (next, more, room) = self.peek()?;
             let end = first.offset.wrapping_add(data.len() as u64);
             if (next.op, next.node, next.flags, next.offset)
-                != (op::WRITE, first.node, first.flags, end)
+                == (op::WRITE, first.node, first.flags, end)
             {
+                more.slices().for_each(|&slice| data.append(slice));
+            } else if next.op != op::NOTHING {
                 break;
             }
-            more.slices().for_each(|&slice| data.append(slice));
             self.ring.tail += room;
         }
         Ok((first, data))
+    }
+
+    /// The guest may withdraw a lock's record until this. Says whether it has not.
+    fn claim(&self, place: u64) -> Result<bool, Fault> {
+        let address = self.ring.address + place % self.ring.size + offset_of!(Request, op) as u64;
+        let slice = memory::slice(self.memory, address, 4).ok_or(Fault::Address)?;
+        let word: &AtomicU32 = slice.get_atomic_ref(0).map_err(|_| Fault::Address)?;
+        Ok(word.swap(op::NOTHING, SeqCst) == op::LOCK)
     }
 }
 
@@ -110,7 +121,11 @@ impl Server {
     ) -> Result<(), Fault> {
         let (mut made, mut left, mut has_forgone) = (None, BATCH, false);
         while records.ring.tail < records.head && left > 0 {
+            let place = records.ring.tail;
             let (request, rest) = records.next()?;
+            if request.op == op::NOTHING || (request.op == op::LOCK && !records.claim(place)?) {
+                continue;
+            }
             if is_last_use(&request) && !mem::replace(&mut has_forgone, true) {
                 self.forgo_ahead(records.clone(), left);
             }
@@ -170,7 +185,7 @@ impl Server {
         mut rest: Buffers<'w>,
     ) -> Result<bool, Fault> {
         let parts = match request.op {
-            op::NOTHING | op::WRITE => Parts::new(),
+            op::WRITE => Parts::new(),
             _ => read_parts(&request, &mut rest)?,
         };
         let outcome = self.call(window, request, &parts, rest).run();

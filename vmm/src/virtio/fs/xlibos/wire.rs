@@ -54,14 +54,14 @@ pub mod op {
 
     pub const ALL: std::ops::RangeInclusive<u32> = HELLO..=FETCH;
     /// Those that need no reply.
-    pub const QUEUED: [u32; 14] = [
+    pub const QUEUED: [u32; 15] = [
         NOTHING, SETATTR, FORGET, MAKE, LINK, UNLINK, RENAME, HOLD, RELEASE, CLOSE, WRITE, UNMAP,
-        TOUCH, WAKE,
+        TOUCH, WAKE, LOCK,
     ];
     /// Those that a vCPU's thread may carry out.
-    pub const BY_PORT: [u32; 19] = [
+    pub const BY_PORT: [u32; 20] = [
         NOTHING, LOOKUP, GETATTR, SETATTR, MAKE, LINK, UNLINK, RENAME, HOLD, OPEN, READ, STATFS,
-        READLINK, LIST, GETXATTR, LISTXATTR, LOCK, TEST_LOCK, FETCH,
+        READLINK, LIST, GETXATTR, LISTXATTR, LOCK, TEST_LOCK, FETCH, WRITE,
     ];
 }
 
@@ -77,6 +77,7 @@ pub mod ask {
     pub const ANY_SIZE: u32 = 1 << 7;
     pub const LAST_USE: u32 = 1 << 0;
     pub const OVERTAKES: u32 = 1 << 0;
+    pub const PASSES_LOCKS: u32 = 1 << 1;
     pub const APPEND: u32 = 1 << 0;
     pub const DATA_ONLY: u32 = 1 << 0;
     pub const WITH_ATTRIBUTES: u32 = 1 << 1;
@@ -84,7 +85,7 @@ pub mod ask {
     pub const DROP_PRIVILEGES: u32 = 1 << 31;
 }
 
-/// The flags of attributes, and those of a listing and a look-up.
+/// The flags of attributes, and those of a listing, a look-up and a lock.
 pub mod is {
     pub const MOUNT: u32 = 1 << 0;
     pub const LOCAL: u32 = 1 << 1;
@@ -99,6 +100,7 @@ pub mod is {
     pub const GLANCED: u32 = 1 << 10;
     pub const LAST: u32 = 1 << 0;
     pub const CROWDED: u32 = 1 << 0;
+    pub const ALONE: u32 = 1 << 0;
 }
 
 /// The layout of the request port's buffer. The reply is at its start.
@@ -184,5 +186,14 @@ pub fn reply_len(version: u32) -> usize {
 impl Request {
     pub fn has(&self, flag: u32) -> bool {
         self.flags & flag != 0
+    }
+
+    /// Whether the port may leave the queue as it is.
+    pub fn overtakes(&self) -> bool {
+        match self.op {
+            op::LIST => self.has(ask::OVERTAKES),
+            op::NOTHING | op::WRITE | op::LOCK => self.has(ask::PASSES_LOCKS),
+            _ => false,
+        }
     }
 }

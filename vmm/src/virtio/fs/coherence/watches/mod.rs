@@ -5,6 +5,7 @@
 //! not reported to its directory. inotify does not say who made a change. So the server announces
 //! its own in a [`Window`], and the events that match are dropped.
 
+mod opens;
 mod window;
 
 use std::collections::VecDeque;
@@ -24,6 +25,7 @@ use rustix::io::Errno;
 use smallvec::SmallVec;
 use vmm_sys_util::eventfd::EventFd;
 
+use self::opens::Opens;
 pub use self::window::Window;
 use super::page::{self, CLOCK, GLANCE, Page, SLOTS};
 use super::subscriptions::Subscriptions;
@@ -78,6 +80,8 @@ struct Table {
     glances: u64,
     /// The guest may still be relying on the last.
     has_glance: bool,
+    /// The descriptors that tell of many opens, which are of no more interest.
+    noisy: Vec<i32>,
 }
 
 struct Watch {
@@ -87,6 +91,7 @@ struct Watch {
     status: Status,
     contended_at: Option<Instant>,
     is_untouched: bool,
+    opens: Opens,
 }
 
 #[derive(Clone, Copy)]
@@ -114,6 +119,7 @@ impl Table {
 impl Watch {
     fn note_another(&mut self) {
         (self.contended_at, self.is_untouched) = (Some(Instant::now()), false);
+        self.opens.end_alone();
     }
 
     fn is_contended(&mut self) -> bool {
@@ -224,7 +230,9 @@ impl Watches {
 
     /// A change before this may have been missed, unless the guest has just made the file.
     pub fn add(&self, node: u64, path: &CStr, is_directory: bool, is_new: bool) -> Option<()> {
-        let added = self.watch(path, ITSELF | if is_directory { NAMES } else { CONTENTS });
+        let mut kinds = ITSELF | if is_directory { NAMES } else { CONTENTS };
+        kinds.set(Kind::OPEN, is_new && !is_directory);
+        let added = self.watch(path, kinds);
         let table = &mut *lock(&self.table);
         if added == Err(Errno::NOSPC) {
             // The user's limit. Making room lets the next one in.
@@ -256,6 +264,7 @@ impl Watches {
             status,
             contended_at: None,
             is_untouched: is_new,
+            opens: Opens::new(kinds.contains(Kind::OPEN)),
         };
         table.watches.insert(node, watch);
         table.directories += usize::from(is_directory);
@@ -424,6 +433,7 @@ impl Watches {
                 for (&node, watch) in &mut table.watches {
                     self.revoke(node);
                     (watch.status.quiet_since, watch.is_untouched) = (table.clock, false);
+                    watch.opens.end_alone();
                 }
                 table.subscriptions.overflow();
                 if count > MAX_EVENTS {
@@ -431,6 +441,8 @@ impl Watches {
                 }
             } else if event.events().contains(Kind::IGNORED) {
                 self.lose(table, event.wd());
+            } else if event.events().contains(Kind::OPEN) {
+                self.hear_open(table, event.wd());
             } else if is_of_interest(table, &event) {
                 let nodes = table.nodes.get(&event.wd()).map_or(&[][..], |nodes| nodes);
                 for &node in &SmallVec::<[u64; 1]>::from_slice(nodes) {

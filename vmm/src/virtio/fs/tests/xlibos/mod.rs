@@ -6,6 +6,7 @@ mod lock_port;
 mod mappings;
 mod queue;
 mod request_port;
+mod unlocks;
 mod versions;
 mod watches;
 

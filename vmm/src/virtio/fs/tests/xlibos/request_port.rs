@@ -45,7 +45,7 @@ impl Guest {
     }
 }
 
-fn make_file() -> Request {
+pub(super) fn make_file() -> Request {
     Request {
         mode: libc::S_IFREG | 0o644,
         ..request(op::MAKE, ROOT)
@@ -219,7 +219,7 @@ fn what_could_take_long_is_declined() {
         flags: ask::AHEAD,
         ..request(op::LOOKUP, ROOT)
     };
-    let long = [op::HELLO, op::FSYNC, op::COPY, op::WRITE].map(|op| request(op, ROOT));
+    let long = [op::HELLO, op::FSYNC, op::COPY, op::FALLOCATE].map(|op| request(op, ROOT));
     for request in long.into_iter().chain([ahead, request(op::GETATTR, 77)]) {
         assert!(guest.by_port(request, b"f\0").is_none(), "{request:?}");
     }
