@@ -17,7 +17,6 @@ pub use self::places::{Extent, Need, Usage};
 use self::places::{Place, Places};
 use self::slots::Slots;
 use crate::error::{During, Error};
-use crate::layout::DAX_WINDOW_SIZE;
 use crate::state::StateError;
 use crate::sync::lock;
 
@@ -57,11 +56,9 @@ impl DaxWindow {
         if dax == Dax::Off {
             return Ok(None);
         }
-        let mut places = Places::new(guest_memory, address_bits);
         // A limit on address space is unlikely to have room for the high part.
-        if getrlimit(Resource::As).current.is_some() {
-            places.high = DAX_WINDOW_SIZE..DAX_WINDOW_SIZE;
-        }
+        let has_high_part = getrlimit(Resource::As).current.is_none();
+        let places = Places::new(guest_memory, address_bits, has_high_part);
         let len = places.high.end as usize;
         // SAFETY: makes a new reservation.
         let base =
@@ -222,15 +219,8 @@ impl DaxWindow {
 
     /// Keeps a saved guest's places empty, until it has found that out and given them up.
     pub fn restore(&self, extents: Vec<(u64, Extent)>) -> Result<(), StateError> {
-        let room = self.len as u64;
-        if extents.iter().any(|(_, extent)| extent.offset >= room) {
-            let reason = "the saved guest has a large shared mapping, \
-                and this VM has too little address space for it";
-            return Err(StateError::Unfit(reason.into()));
-        }
-        let end = lock(&self.table).places.restore(extents);
-        let covered = self.cover(end.ok_or(StateError::Damaged("the DAX window"))?);
-        covered.map_err(|error| {
+        let end = lock(&self.table).places.restore(extents)?;
+        self.cover(end).map_err(|error| {
             StateError::Unavailable(format!("cannot give the VM its DAX window: {error}"))
         })
     }

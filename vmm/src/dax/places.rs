@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::layout::{ABOVE_HOLE, DAX_WINDOW, DAX_WINDOW_SIZE, PAGE};
 use crate::pages;
+use crate::state::StateError;
 
 const MAX_FILES: usize = 1024;
 const MAX_SHARED_BYTES: u64 = 256 << 20;
@@ -90,14 +91,17 @@ impl Usage {
 }
 
 impl Places {
-    pub fn new(guest_memory: u64, address_bits: u32) -> Self {
+    pub fn new(guest_memory: u64, address_bits: u32, has_high_part: bool) -> Self {
         let ram_end = pages::address_of(guest_memory / PAGE).0.max(ABOVE_HOLE);
         let start = ram_end.next_multiple_of(HIGH_ALIGNMENT);
         let end = (start + guest_memory / PAGE * PAGE * HIGH_BYTES_PER_GUEST_BYTE)
             .min(1 << address_bits.min(MAX_ADDRESS_BITS));
         Self {
             by_node: foldhash::HashMap::default(),
-            high: start - DAX_WINDOW..end.max(start) - DAX_WINDOW,
+            high: match has_high_part {
+                true => start - DAX_WINDOW..end.max(start) - DAX_WINDOW,
+                false => DAX_WINDOW_SIZE..DAX_WINDOW_SIZE,
+            },
             max_shared_bytes: MAX_SHARED_BYTES.min(guest_memory / GUEST_BYTES_PER_SHARED_BYTE),
         }
     }
@@ -162,26 +166,36 @@ impl Places {
     }
 
     /// Returns where the last place ends.
-    pub fn restore(&mut self, mut extents: Vec<(u64, Extent)>) -> Option<u64> {
+    pub fn restore(&mut self, mut extents: Vec<(u64, Extent)>) -> Result<u64, StateError> {
+        let damaged = || StateError::Damaged("the DAX window");
+        if extents.len() > MAX_FILES {
+            return Err(damaged());
+        }
         extents.sort_by_key(|(_, extent)| extent.offset);
         let mut end = 0;
         for &(_, Extent { offset, len }) in &extents {
             let is_sound = offset >= end && len > 0 && (offset | len).is_multiple_of(PAGE);
-            end = offset.checked_add(len).filter(|_| is_sound)?;
-            if end > DAX_WINDOW_SIZE && (offset < self.high.start || end > self.high.end) {
-                return None;
+            end = offset
+                .checked_add(len)
+                .filter(|_| is_sound)
+                .ok_or_else(damaged)?;
+            if end > DAX_WINDOW_SIZE && offset < self.high.start {
+                return Err(damaged());
             }
+        }
+        if end > self.high.end {
+            let reason = "the saved guest has a large shared mapping, \
+                and this VM has too little address space for it";
+            return Err(StateError::Unfit(reason.into()));
         }
         let empty = |extent| Place {
             extent,
             usage: None,
             offered: 0,
         };
-        (extents.len() <= MAX_FILES).then(|| {
-            let places = extents.into_iter();
-            self.by_node = places.map(|(node, extent)| (node, empty(extent))).collect();
-            end
-        })
+        let places = extents.into_iter();
+        self.by_node = places.map(|(node, extent)| (node, empty(extent))).collect();
+        Ok(end)
     }
 }
 
@@ -194,11 +208,11 @@ mod tests {
     #[test]
     fn the_high_part_lies_between_ram_and_the_last_address() {
         for (memory, bits, start, end) in [(2, 46, 4, 132), (5, 36, 6, 64), (16, 46, 17, 512)] {
-            let high = Places::new(memory * GIB, bits).high;
+            let high = Places::new(memory * GIB, bits, true).high;
             let found = [high.start, high.end].map(|offset| DAX_WINDOW + offset);
             assert_eq!(found, [start * GIB, end * GIB]);
         }
-        assert!(Places::new(600 * GIB, 46).high.is_empty());
+        assert!(Places::new(600 * GIB, 46, true).high.is_empty());
     }
 
     #[test]
@@ -209,12 +223,15 @@ mod tests {
             len: 1 << 63,
             is_any_size: true,
         };
-        assert_eq!(Places::new(GIB, 46).find_room(need), Err(Errno::NOSPC));
+        assert_eq!(
+            Places::new(GIB, 46, true).find_room(need),
+            Err(Errno::NOSPC)
+        );
     }
 
     #[test]
     fn a_saved_place_lies_within_one_part() {
-        let mut places = Places::new(GIB, 46);
+        let mut places = Places::new(GIB, 46, true);
         let high = places.high.clone();
         for (end, is_sound) in [
             (DAX_WINDOW_SIZE, true),
@@ -226,7 +243,10 @@ mod tests {
         ] {
             let (offset, len) = (end - 2 * PAGE, 2 * PAGE);
             let restored = places.restore(vec![(1, Extent { offset, len })]);
-            assert_eq!(restored, is_sound.then_some(end));
+            assert_eq!(restored.ok(), is_sound.then_some(end));
         }
+        let (offset, len) = (high.start, PAGE);
+        let limited = Places::new(GIB, 46, false).restore(vec![(1, Extent { offset, len })]);
+        assert!(matches!(limited, Err(StateError::Unfit(_))));
     }
 }
