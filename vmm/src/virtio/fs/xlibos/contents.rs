@@ -1,6 +1,7 @@
 //! Requests on what a file holds.
 
 use std::io;
+use std::sync::Arc;
 
 use rustix::fs::inotify::ReadFlags as Kind;
 use rustix::fs::{self, FallocateFlags, SeekFrom};
@@ -12,7 +13,7 @@ use super::wire::ask::{
 };
 use super::wire::{Request, is, op, port};
 use crate::layout::PAGE;
-use crate::virtio::fs::host::is_forbidden;
+use crate::virtio::fs::host::{Descriptor, is_forbidden};
 use crate::virtio::fs::requests::MAX_COPY;
 use crate::virtio::fs::{errno, locks};
 
@@ -123,12 +124,18 @@ impl Call<'_, '_> {
         Ok(fs::fallocate(&*file, mode, request.offset, request.size)?)
     }
 
+    /// Of a copy or a clone, which is about to be made.
+    pub(super) fn source_and_sink(&mut self) -> io::Result<(Arc<Descriptor>, Arc<Descriptor>)> {
+        self.window.expect(self.request.node, Kind::MODIFY);
+        let source = self.server.file(self.request.other, FOR_READING)?;
+        let sink = self.server.file(self.request.node, FOR_WRITING)?;
+        sink.allow_overwriting()?;
+        Ok((source, sink))
+    }
+
     pub(super) fn copy(&mut self) -> io::Result<()> {
         let (request, mut from, mut to) = (self.request, self.number()?, self.request.offset);
-        self.window.expect(request.node, Kind::MODIFY);
-        let source = self.server.file(request.other, FOR_READING)?;
-        let sink = self.server.file(request.node, FOR_WRITING)?;
-        sink.allow_overwriting()?;
+        let (source, sink) = self.source_and_sink()?;
         let (from, to, len) = (Some(&mut from), Some(&mut to), request.size.min(MAX_COPY));
         self.reply.value = fs::copy_file_range(&*source, from, &*sink, to, len as usize)? as u64;
         Ok(())

@@ -3,11 +3,9 @@
 use std::io;
 use std::os::fd::AsRawFd;
 
-use rustix::fs::inotify::ReadFlags as Kind;
 use rustix::fs::{IFlags, ioctl_getflags, ioctl_setflags};
 
 use super::Call;
-use super::wire::ask::{FOR_READING, FOR_WRITING};
 use crate::error::os_result;
 use crate::seccomp::FS_IOC_FIEMAP;
 use crate::virtio::fs::errno;
@@ -36,10 +34,7 @@ const FIEMAP_FLAGS: u32 = 3;
 impl Call<'_, '_> {
     pub(super) fn clone_range(&mut self) -> io::Result<()> {
         let (request, from) = (self.request, self.number()?);
-        self.window.expect(request.node, Kind::MODIFY);
-        let source = self.server.file(request.other, FOR_READING)?;
-        let sink = self.server.file(request.node, FOR_WRITING)?;
-        sink.allow_overwriting()?;
+        let (source, sink) = self.source_and_sink()?;
         let range = libc::file_clone_range {
             src_fd: source.as_raw_fd().into(),
             src_offset: from,
