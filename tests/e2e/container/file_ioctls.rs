@@ -9,6 +9,7 @@ on_both!(
     a_file_system_without_reflinks_refuses_them,
     extents_are_the_hosts,
     the_owner_changes_flags,
+    each_harmless_flag_does_what_it_does_on_the_host,
 );
 
 fn in_volume(runtime: Runtime, disk: &LoopMount, access: &str) -> Container {
@@ -88,6 +89,19 @@ fn the_owner_changes_flags(runtime: Runtime) {
     let after = in_volume(runtime, &disk, "rw").sh(&change).run().ok();
     assert_eq!(after, on_host(&disk, list));
     assert_ne!(after, before);
+}
+
+/// ext4 refuses some of them, and ignores others.
+fn each_harmless_flag_does_what_it_does_on_the_host(runtime: Runtime) {
+    let disk = LoopMount::ext4();
+    let try_all = |place: &str| {
+        format!(
+            "mkdir {place} && cd {place} && for flag in A c C d D m s S t T u; do
+                mkdir $flag; chattr +$flag $flag 2>&1 || true; lsattr -d $flag; done"
+        )
+    };
+    let inside = in_volume(runtime, &disk, "rw").sh(&try_all("inside"));
+    assert_eq!(inside.run().ok(), on_host(&disk, &try_all("outside")));
 }
 
 #[test]

@@ -219,7 +219,7 @@ fn a_file_may_be_larger_than_the_containers_memory(runtime: Runtime) {
     let small = || Peer::inside(busybox(runtime).memory_mib(64), dir.path());
     let (mut grown, mut host) = (small(), Peer::on_host(dir.path()));
     grown.store(0, 1);
-    for mib in [100, 1024] {
+    for mib in [100, 2048] {
         let last = (mib << 8) * WORDS_PER_PAGE - 1;
         file.set_len(mib << 20).unwrap();
         for guest in [&mut grown, &mut small()] {
@@ -231,8 +231,21 @@ fn a_file_may_be_larger_than_the_containers_memory(runtime: Runtime) {
         }
     }
     file.set_len(4096).unwrap();
-    grown.finds((1024 << 8) * WORDS_PER_PAGE - 1, "SIGBUS");
+    grown.finds((2048 << 8) * WORDS_PER_PAGE - 1, "SIGBUS");
     grown.finds(0, 1);
+}
+
+#[test]
+#[ignore = "long"]
+fn the_largest_file_has_256_gib() {
+    let dir = scratch();
+    make_memory(dir.path(), 1).set_len(256 << 30).unwrap();
+    let mut guest = Peer::inside(Container::busybox().memory_mib(8192), dir.path());
+    let (mut host, last) = (Peer::on_host(dir.path()), (256 << 30) / 8 - 1);
+    guest.store(last, 1);
+    host.finds(last, 1);
+    host.store(last, 2);
+    guest.finds(last, 2);
 }
 
 /// The host must write its pages back, and not kill the VM that they are charged to.

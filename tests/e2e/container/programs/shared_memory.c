@@ -21,7 +21,7 @@
 #include <unistd.h>
 
 // Far more than the file has, as a database maps it.
-#define SIZE (1L << 30)
+#define SIZE (256L << 30)
 #define CHECK(what) ((what) || (err(1, "line %d", __LINE__), 0))
 
 static atomic_long *words;
