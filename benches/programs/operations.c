@@ -158,15 +158,25 @@ static long copy_blocks(long count)
 	return count;
 }
 
-static long lock_and_unlock(long count)
+static long lock_and_unlock(int file, short type, long count)
 {
-	int file = open("/tmp/locked", O_RDWR | O_CREAT, 0600);
+	struct flock lock = { .l_type = type, .l_len = 1 }, unlock = { .l_type = F_UNLCK, .l_len = 1 };
 
 	must(file >= 0);
 	for (long i = 0; i < count; i++)
-		must(lockf(file, F_TLOCK, 1) == 0 && lockf(file, F_ULOCK, 1) == 0);
+		must(fcntl(file, F_SETLK, &lock) == 0 && fcntl(file, F_SETLK, &unlock) == 0);
 	close(file);
 	return count;
+}
+
+static long lock_own_file(long count)
+{
+	return lock_and_unlock(open("/tmp/locked", O_RDWR | O_CREAT, 0600), F_WRLCK, count);
+}
+
+static long lock_hosts_file(long count)
+{
+	return lock_and_unlock(open("/proc/self/exe", O_RDONLY), F_RDLCK, count);
 }
 
 static int see(const char *path, const struct stat *status, int kind)
@@ -216,7 +226,7 @@ static const struct {
 	{ "getppid", null_call }, { "mix", call_mix }, { "pipe", pipe_to_self },
 	{ "switch", pipe_to_child }, { "mmap", map_and_touch }, { "fork", fork_and_wait },
 	{ "exec", exec_chain }, { "copy", copy_blocks }, { "walk", walk_tree },
-	{ "read", read_tree }, { "lock", lock_and_unlock },
+	{ "read", read_tree }, { "lock", lock_hosts_file }, { "lock-own", lock_own_file },
 };
 
 static long calls_trapped(void)

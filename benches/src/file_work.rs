@@ -1,5 +1,6 @@
 //! What real programs do with files, on podman's overlay root and on a volume.
 
+use std::fs::File;
 use std::path::Path;
 use std::process::Command;
 
@@ -25,6 +26,10 @@ const MAKE_INPUTS: &str = r#"
     cp "$1" program.c
     for round in $(seq "$2"); do cp -rp package/tree "unseen$round"; done"#;
 
+const WAL: &str = "python3 -c 'import sqlite3; db = sqlite3.connect(\"wal\", isolation_level=None); \
+    db.executescript(\"pragma journal_mode=wal; pragma synchronous=normal; create table t(n)\"); \
+    [db.execute(\"insert into t values(?)\", [n]) for n in range(1000)]'";
+
 /// In this order, because each needs what the earlier ones have left.
 const WORK: [(&str, &str); 11] = [
     ("untar", "tar xf /input/tree.tar"),
@@ -43,12 +48,7 @@ const WORK: [(&str, &str); 11] = [
          db.execute(\"create table t(n)\"); \
          [db.execute(\"insert into t values(?)\", [n]) for n in range(100)]'",
     ),
-    (
-        "SQLite in WAL mode, 1,000 commits",
-        "python3 -c 'import sqlite3; db = sqlite3.connect(\"wal\", isolation_level=None); \
-         db.executescript(\"pragma journal_mode=wal; pragma synchronous=normal; create table t(n)\"); \
-         [db.execute(\"insert into t values(?)\", [n]) for n in range(1000)]'",
-    ),
+    ("SQLite in WAL mode, 1,000 commits", WAL),
     (
         "dpkg --install",
         "mkdir system && dpkg --root=$PWD/system --log=/dev/null -i /input/tree.deb >/dev/null",
@@ -58,6 +58,8 @@ const WORK: [(&str, &str); 11] = [
 
 /// Of a copy of the tree that is in the host's cache, and not in the guest's.
 const UNSEEN: &str = "grep -r, files never seen";
+/// The guest then cannot queue its unlocks, as when another has the database open.
+const HOSTS_INDEX: &str = "SQLite in WAL mode, with an index that the host has made";
 
 /// The column, the directory, and the value of `io.runxc.root`.
 type Place = (&'static str, &'static str, &'static str);
@@ -70,7 +72,8 @@ const PLACES: [Place; 4] = [
 
 pub fn run(selection: &Selection) -> Table {
     let mut table = Table::new(format!("{}, in millions", meter::unit()));
-    if !WORK.iter().any(|(row, _)| selection.wants(row)) && !selection.wants(UNSEEN) {
+    let rows = WORK.map(|(row, _)| row).into_iter();
+    if !(rows.chain([UNSEEN, HOSTS_INDEX])).any(|row| selection.wants(row)) {
         return table;
     }
     let input = scratch();
@@ -127,6 +130,13 @@ fn work_in((_, dir, root): Place, contender: Contender, input: &Path) -> Vec<(&'
         let command = format!("grep -rl import /input/unseen{round} >/dev/null");
         meter::let_files_settle();
         costs.push((UNSEEN, meter::measure(|| execute(&command)).1.amount));
+    }
+    let on_host = disk.as_ref().map_or(volume.path(), LoopMount::path);
+    for round in (1..=meter::rounds_of_long_work()).filter(|_| dir != "/root") {
+        File::create(on_host.join(format!("{round}/wal-shm"))).unwrap();
+        execute(&format!("cd {dir}/{round} && rm wal"));
+        meter::let_files_settle();
+        costs.push((HOSTS_INDEX, meter::measure(|| execute(WAL)).1.amount));
     }
     costs
 }

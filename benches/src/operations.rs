@@ -36,6 +36,7 @@ pub fn files(selection: &Selection) -> Vec<Table> {
     let operations = [
         ("copy 1 KiB", "copy", 1_000),
         ("lock and unlock", "lock", 500),
+        ("lock and unlock a file of its own", "lock-own", 500),
         ("walk a cached tree, per file", "walk", 400),
         ("read a cached tree, per file", "read", 400),
         (AFTER_A_PAUSE, "read", 400),
