@@ -24,7 +24,7 @@ on_both!(
     the_files_beside_it_are_as_its_memory_says,
     semaphores_wake_the_other_side,
     a_file_grows_and_shrinks_under_its_mapping,
-    a_file_may_be_larger_than_the_containers_memory,
+    a_file_may_be_larger_than_thecontainers_memory,
     #[ignore = "long"]
     all_of_such_a_file_can_be_stored_to,
     a_store_without_room_gives_sigbus,
@@ -34,29 +34,22 @@ on_both!(
 
 struct Peer {
     program: Connection,
-    _container: Option<Container>,
+    container: Option<Container>,
 }
 
 impl Peer {
     fn on_host(dir: &Path) -> Self {
         let program = Connection::through(Command::new(program("shared_memory")).arg(dir));
-        let (program, _container) = (program.unwrap(), None);
-        Self {
-            program,
-            _container,
-        }
-        .mapping(true)
+        let (program, container) = (program.unwrap(), None);
+        Self { program, container }.mapping(true)
     }
 
     fn start(container: Container, dir: &Path, access: &str) -> Self {
         let container = container.bind(dir, "/data", access);
         let container = container.program(&["shared_memory", "/data"]);
         let program = Connection::through(&mut container.command(&["run"])).unwrap();
-        let _container = Some(container);
-        Self {
-            program,
-            _container,
-        }
+        let container = Some(container);
+        Self { program, container }
     }
 
     fn inside(container: Container, dir: &Path) -> Self {
@@ -213,7 +206,7 @@ fn the_same_in_ring_3_with_two_vcpus() {
     check_resizing(Container::busybox().mode(Mode::Ring3).cpus(2));
 }
 
-fn a_file_may_be_larger_than_the_containers_memory(runtime: Runtime) {
+fn a_file_may_be_larger_than_thecontainers_memory(runtime: Runtime) {
     let dir = scratch();
     let file = make_memory(dir.path(), 1);
     let small = || Peer::inside(busybox(runtime).memory_mib(64), dir.path());
@@ -308,6 +301,8 @@ fn assert_has_a_copy(guest: &mut Peer, host: &mut Peer) {
     host.finds(0, 0);
     guest.check("sync", 0);
     host.finds(0, 6);
+    let log = guest.container.as_ref().unwrap().exec("dmesg").ok();
+    assert_eq!(log.matches("memory have a copy: ").count(), 1, "{log}");
 }
 
 #[test]
