@@ -18,7 +18,8 @@ const MAX_SIZE: u64 = 4 << 20;
 const ALIGNMENT: u64 = REQUEST_LEN as u64;
 /// In one window, which keeps their events well within inotify's own queue.
 const BATCH: usize = 256;
-const MAX_MERGED: usize = 512;
+/// For each page that it fills, Linux may check all pieces that are left.
+const MAX_MERGED: usize = 32;
 
 pub fn fits(memory: &Memory, ring: Ring) -> bool {
     (ALIGNMENT..=MAX_SIZE).contains(&ring.size)
