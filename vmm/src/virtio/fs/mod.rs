@@ -230,8 +230,8 @@ impl Fs {
         }
         if mem::take(&mut self.have_files_changed) {
             watches.catch_up();
-            watches.drop_noisy();
         }
+        watches.drop_noisy();
         while watches.has_events()
             && let Some(mut chain) = queues.pop(SIDE_QUEUE)?
         {

@@ -16,6 +16,15 @@ impl Guest {
         self.call(Request { mode, ..open }, &[]).unwrap()
     }
 
+    /// Returns the record, and the host's own descriptor.
+    fn lock_and_queue_unlock(&mut self) -> (Request, File) {
+        let (node, opened) = self.make_and_open("file");
+        let [lock, unlock] = [F_WRLCK, F_UNLCK].map(|kind| lock(node, opened.value, kind));
+        self.call(lock, &[]).unwrap();
+        self.queue(unlock, &[]);
+        (unlock, File::open(self.path("file")).unwrap())
+    }
+
     /// Says whether it was in time.
     fn withdraw(&self, place: u64) -> bool {
         let (driver, word) = (&self.client.driver, RING + place + 4);
@@ -87,16 +96,13 @@ fn a_reader_of_a_file_without_locks_changes_nothing_and_is_soon_heard_no_more() 
 fn a_queued_unlock_belongs_to_the_side_that_takes_it_first() {
     let dir = scratch();
     let mut guest = Guest::new(&dir);
-    let (node, opened) = guest.make_and_open("file");
-    let host = File::open(guest.path("file")).unwrap();
-    guest.call(lock(node, opened.value, F_WRLCK), &[]).unwrap();
-    guest.queue(lock(node, opened.value, F_UNLCK), &[]);
+    let (unlock, host) = guest.lock_and_queue_unlock();
     assert!(guest.withdraw(0));
     guest.wait();
     assert!(host.try_lock_shared().is_err());
 
     let place = guest.head;
-    guest.queue(lock(node, opened.value, F_RDLCK), &[]);
+    guest.queue(lock(unlock.node, unlock.other, F_RDLCK), &[]);
     guest.wait();
     assert!(!guest.withdraw(place));
     assert!(host.try_lock().is_err());
@@ -107,16 +113,13 @@ fn a_queued_unlock_belongs_to_the_side_that_takes_it_first() {
 fn a_write_at_the_port_passes_a_queued_unlock_if_it_asks_to() {
     let dir = scratch();
     let mut guest = Guest::new(&dir);
-    let (node, opened) = guest.make_and_open("file");
-    let host = File::open(guest.path("file")).unwrap();
-    guest.call(lock(node, opened.value, F_WRLCK), &[]).unwrap();
-    guest.queue(lock(node, opened.value, F_UNLCK), &[]);
+    let (unlock, host) = guest.lock_and_queue_unlock();
     for (flags, data) in [(ask::PASSES_LOCKS, *b"one"), (0, *b"two")] {
         guest.client.driver.poke(BUFFER + port::DATA as u64, data);
         let write = Request {
             flags,
             size: 3,
-            ..request(op::WRITE, node)
+            ..request(op::WRITE, unlock.node)
         };
         assert_eq!(guest.by_port(write, &[]).unwrap().value, 3);
         assert_eq!(fs::read(guest.path("file")).unwrap(), data);
