@@ -24,7 +24,7 @@ on_both!(
     the_files_beside_it_are_as_its_memory_says,
     semaphores_wake_the_other_side,
     a_file_grows_and_shrinks_under_its_mapping,
-    a_file_may_be_larger_than_thecontainers_memory,
+    a_file_may_be_larger_than_the_containers_memory,
     #[ignore = "long"]
     all_of_such_a_file_can_be_stored_to,
     a_store_without_room_gives_sigbus,
@@ -206,7 +206,7 @@ fn the_same_in_ring_3_with_two_vcpus() {
     check_resizing(Container::busybox().mode(Mode::Ring3).cpus(2));
 }
 
-fn a_file_may_be_larger_than_thecontainers_memory(runtime: Runtime) {
+fn a_file_may_be_larger_than_the_containers_memory(runtime: Runtime) {
     let dir = scratch();
     let file = make_memory(dir.path(), 1);
     let small = || Peer::inside(busybox(runtime).memory_mib(64), dir.path());
