@@ -54,9 +54,12 @@ impl Watches {
             *own = own.saturating_add_signed(change);
             Some(())
         };
-        let opened = (count(1), open());
-        opened.0.and_then(|()| count(-1));
-        opened.1
+        let is_counted = count(1).is_some();
+        let opened = open();
+        if is_counted {
+            count(-1);
+        }
+        opened
     }
 
     pub(super) fn hear_open(&self, table: &mut Table, descriptor: i32) {
@@ -78,7 +81,7 @@ impl Watches {
         }
     }
 
-    /// Only a file thread may end a watch. Changing its mask instead could lose an event.
+    /// Not every thread that reads events may end a watch. A new mask could lose an event.
     pub fn drop_noisy(&self) {
         let table = &mut *lock(&self.table);
         for descriptor in mem::take(&mut table.noisy) {
