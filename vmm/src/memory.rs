@@ -9,7 +9,8 @@ use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 use vm_memory::{
-    GuestMemory, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap, MmapRegion, VolatileSlice,
+    AtomicInteger, GuestMemory, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap, MmapRegion,
+    VolatileMemory, VolatileSlice,
 };
 
 use crate::error::{During, Error};
@@ -173,6 +174,16 @@ pub fn slice(memory: &Memory, address: u64, len: usize) -> Option<VolatileSlice<
     // SAFETY: the range lies in the mapping, which only volatile accesses touch.
     let whole = || unsafe { VolatileSlice::new(region.as_ptr().add(offset), len) };
     (len <= region.size() - offset).then(whole)
+}
+
+/// None unless the word is in the memory, and aligned.
+pub fn with_atomic<A: AtomicInteger, T>(
+    memory: &Memory,
+    address: u64,
+    action: impl FnOnce(&A) -> T,
+) -> Option<T> {
+    let slice = slice(memory, address, size_of::<A>())?;
+    slice.get_atomic_ref(0).ok().map(action)
 }
 
 /// Frees the whole pages within a range. They then read as zeros, or as the snapshot has them.

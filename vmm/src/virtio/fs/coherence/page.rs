@@ -3,8 +3,6 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use vm_memory::VolatileMemory;
-
 use crate::memory::{self, Memory, PAGE};
 
 pub const HEAD: u64 = 0;
@@ -77,7 +75,6 @@ impl Page {
     }
 
     fn with_word<T>(&self, offset: u64, action: impl FnOnce(&AtomicU64) -> T) -> Option<T> {
-        let slice = memory::slice(&self.memory, self.address()? + offset, 8)?;
-        slice.get_atomic_ref(0).ok().map(action)
+        memory::with_atomic(&self.memory, self.address()? + offset, action)
     }
 }

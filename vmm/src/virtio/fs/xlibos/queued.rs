@@ -4,7 +4,7 @@ use std::io;
 use std::mem::{self, offset_of};
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
-use vm_memory::{ByteValued, VolatileMemory};
+use vm_memory::ByteValued;
 
 use super::wire::{REQUEST_LEN, Request, ask, op};
 use super::{Parts, Server, read_parts};
@@ -78,9 +78,8 @@ impl<'a> Records<'a> {
     /// The guest may withdraw a lock's record until this. Says whether it has not.
     fn claim(&self, place: u64) -> Result<bool, Fault> {
         let address = self.ring.address + place % self.ring.size + offset_of!(Request, op) as u64;
-        let slice = memory::slice(self.memory, address, 4).ok_or(Fault::Address)?;
-        let word: &AtomicU32 = slice.get_atomic_ref(0).map_err(|_| Fault::Address)?;
-        Ok(word.swap(op::NOTHING, SeqCst) == op::LOCK)
+        let take = |word: &AtomicU32| word.swap(op::NOTHING, SeqCst) == op::LOCK;
+        memory::with_atomic(self.memory, address, take).ok_or(Fault::Address)
     }
 }
 
