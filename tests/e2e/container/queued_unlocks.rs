@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use runxc_tests::workloads::Connection;
-use runxc_tests::{Container, Runtime, on_both, scratch};
+use runxc_tests::{Container, Run, Runtime, on_both, scratch};
 
 use super::kvm_count;
 
@@ -47,6 +47,34 @@ fn each_call_reaches_the_host_only_after_another_has_opened_the_file() {
     assert!(alone < CALLS / 2 && shared >= CALLS / 2, "{alone} {shared}");
 }
 
+#[test]
+fn a_checkpoint_may_come_while_one_is_queued() {
+    let volume = scratch();
+    let script = "mkfifo /dev/in; queued_unlocks <>/dev/in >/dev/out &
+        echo ready; exec sleep 9999";
+    let container = Container::busybox().bind(&volume, "/data", "rw");
+    let container = container.install("queued_unlocks").sh(script);
+    let mut running = container.spawn();
+    running.wait_for("ready");
+    let lines = |count| format!("until [ $(wc -l </dev/out) = {count} ]; do sleep 0.1; done");
+    for round in 1..=3 {
+        let start = format!("echo make {round} until {round} >/dev/in");
+        (container.exec(&format!("{start}; {}", lines(2 * round - 1)))).ok();
+        container.command(&["checkpoint"]).run().ok();
+        container.command(&["restore", "--detach"]).run().ok();
+        (container.exec(&format!(": >/dev/{round}; {}", lines(2 * round)))).ok();
+        assert_eq!(locks_on_host(&container), ["FLOCK WRITE 0 EOF"]);
+    }
+}
+
+/// Unlike a test of the locks, this does not open the file.
+fn locks_on_host(container: &Container) -> Vec<String> {
+    let monitor = container.helper("runxc:monitor").unwrap();
+    let all = fs::read_dir(format!("/proc/{monitor}/fdinfo")).unwrap();
+    let all = String::from_iter(all.filter_map(|it| fs::read_to_string(it.ok()?.path()).ok()));
+    describe(all.lines().filter_map(|line| line.strip_prefix("lock:")))
+}
+
 /// From lines as in /proc/locks. The host has all record locks as those of open files.
 fn describe<'a>(lines: impl Iterator<Item = &'a str>) -> Vec<String> {
     let mut locks = Vec::from_iter(lines.map(|line| {
@@ -71,12 +99,7 @@ fn the_host_has_the_guests_locks_whenever_it_hears_from_it() {
         }
         program.send(&format!("shuffle {seed}\n")).unwrap();
         let in_guest = describe(program.line().unwrap().split_terminator(';'));
-        // Unlike a test of the locks, this does not open the file.
-        let monitor = container.helper("runxc:monitor").unwrap();
-        let all = fs::read_dir(format!("/proc/{monitor}/fdinfo")).unwrap();
-        let all = String::from_iter(all.filter_map(|it| fs::read_to_string(it.ok()?.path()).ok()));
-        let on_host = describe(all.lines().filter_map(|line| line.strip_prefix("lock:")));
-        assert_eq!(on_host, in_guest, "seed {seed}");
+        assert_eq!(locks_on_host(&container), in_guest, "seed {seed}");
         seen += in_guest.len();
     }
     assert!(seen > 600, "{seen}");

@@ -1,6 +1,7 @@
 // Locks files that it makes in /data. Each line of input is a command and a number:
 //   make N     closes the last file, and makes the file N
 //   repeat N   takes and drops a record lock N times, and then a flock
+//   until N    repeats that until the file /dev/N exists, and then keeps the flock
 //   shuffle N  makes random lock calls from the seed N, and prints /proc/locks in one line
 #define _GNU_SOURCE
 #include <err.h>
@@ -29,6 +30,16 @@ static void repeat(int count)
 		CHECK(!lockf(files[0], F_TLOCK, 1) && !lockf(files[0], F_ULOCK, 1));
 	for (int i = 0; i < count; i++)
 		CHECK(!flock(files[0], LOCK_EX | LOCK_NB) && !flock(files[0], LOCK_UN));
+}
+
+static void repeat_until(int number)
+{
+	char name[32];
+
+	snprintf(name, sizeof(name), "/dev/%d", number);
+	while (access(name, F_OK))
+		repeat(100);
+	CHECK(!flock(files[0], LOCK_EX | LOCK_NB));
 }
 
 // The owners are the process and each open file, the latter for record locks and for flock.
@@ -91,6 +102,8 @@ int main(void)
 			reopen(1);
 		} else if (!strcmp(command, "repeat")) {
 			repeat(number);
+		} else if (!strcmp(command, "until")) {
+			repeat_until(number);
 		} else {
 			shuffle(number);
 		}
