@@ -40,6 +40,12 @@ impl LoopMount {
     pub fn path(&self) -> &Path {
         &self.point
     }
+
+    /// From now on, whatever is not cached gives an I/O error.
+    pub fn fail(&self) {
+        let script = r#": >../image && losetup --set-capacity "$(findmnt -no SOURCE .)""#;
+        sh(script).current_dir(&self.point).run().ok();
+    }
 }
 
 impl Drop for LoopMount {

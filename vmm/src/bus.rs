@@ -22,6 +22,8 @@ const PULSE_RESET: u8 = 0xfe;
 const DISCARD: u16 = 0x5e4;
 const FILE_LOCK: u16 = 0x5e8;
 const FILE_REQUEST: u16 = 0x5ec;
+/// The vCPU itself answers a read.
+pub const DAX_STALL: u16 = 0x5f0;
 const WARM_REBOOT: u16 = 0x1234;
 
 pub struct Bus {
@@ -76,6 +78,8 @@ impl Bus {
             let value = u64::from(u32::from_le_bytes(bytes));
             let (address, len) = (value / PAGE * PAGE, value % PAGE * PAGE);
             memory::slice(&self.memory, address, len as usize).inspect(memory::punch_hole);
+        } else if let (DAX_STALL, Some(window)) = (port, &self.dax) {
+            window.revoke_all();
         }
         Ok(())
     }

@@ -5,7 +5,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use runxc_tests::workloads::Connection;
-use runxc_tests::{Container, Mode, Run, Runtime, on_both, scratch};
+use runxc_tests::{Container, LoopMount, Mode, Run, Runtime, on_both, scratch};
+use rustix::fs::{Advice, fadvise};
 
 use super::busybox;
 
@@ -14,6 +15,7 @@ const PAGE: u64 = 4096;
 on_both!(
     a_mapped_program_can_be_lent_changed_and_rewritten,
     the_hosts_truncation_gives_sigbus_and_efault,
+    so_does_a_disk_that_fails,
 );
 
 fn words() -> Vec<u8> {
@@ -74,9 +76,41 @@ fn the_hosts_truncation_gives_sigbus_and_efault(runtime: Runtime) {
     check_truncation(|| busybox(runtime));
 }
 
+fn check_failing_disk(container: impl Fn() -> Container) {
+    for (verb, answer) in [("read", "SIGBUS"), ("send", "EFAULT"), ("change", "SIGBUS")] {
+        let disk = LoopMount::ext4();
+        let (container, path) = mapping(container(), disk.path(), "serve");
+        let file = File::open(path).unwrap();
+        file.sync_all().unwrap();
+        let mut program = Connection::through(&mut container.command(&["run"])).unwrap();
+        assert_eq!(ask(&mut program, "read", 1), PAGE.to_string());
+        fadvise(&file, 128 * PAGE, None, Advice::DontNeed).unwrap();
+        disk.fail();
+        assert_eq!(ask(&mut program, verb, 200), answer, "{verb}");
+        assert_eq!(ask(&mut program, "read", 1), PAGE.to_string());
+        assert_eq!(container.exec("echo alive").ok(), "alive");
+    }
+}
+
+fn so_does_a_disk_that_fails(runtime: Runtime) {
+    check_failing_disk(|| busybox(runtime));
+}
+
 #[test]
 fn the_same_in_ring_3_with_two_vcpus() {
-    check_truncation(|| Container::busybox().mode(Mode::Ring3).cpus(2));
+    let container = || Container::busybox().mode(Mode::Ring3).cpus(2);
+    check_truncation(container);
+    check_failing_disk(container);
+}
+
+#[test]
+fn a_thread_that_only_spins_is_not_taken_for_one_whose_page_has_failed() {
+    let volume = scratch();
+    let (container, _) = mapping(Container::busybox(), volume.path(), "serve");
+    let mut program = Connection::through(&mut container.command(&["run"])).unwrap();
+    assert_eq!(ask(&mut program, "spin", 0), "spun");
+    assert_eq!(ask(&mut program, "read", 3), (3 * PAGE).to_string());
+    assert!(shared_kib(&container).is_some_and(|kib| kib > 0));
 }
 
 #[test]

@@ -9,6 +9,7 @@ use runxc_tests::workloads::Connection;
 use runxc_tests::{
     Container, LoopMount, Mode, Run, Running, Runtime, Tmpfs, on_both, program, scratch, sh, signal,
 };
+use rustix::fs::{FallocateFlags, fallocate};
 use rustix::process::Signal;
 
 use super::busybox;
@@ -28,6 +29,7 @@ on_both!(
     #[ignore = "long"]
     all_of_such_a_file_can_be_stored_to,
     a_store_without_room_gives_sigbus,
+    so_does_a_page_that_has_lost_its_room,
     those_who_read_the_file_hear_of_stores,
     a_time_that_is_set_after_a_store_stays,
 );
@@ -268,6 +270,26 @@ fn a_store_without_room_gives_sigbus(runtime: Runtime) {
     guest.check(&format!("store {} 3", 2 * WORDS_PER_PAGE), "SIGBUS");
     guest.store(0, 4);
     Peer::on_host(dir.path()).finds(0, 4);
+}
+
+/// A file system that copies on write needs new room for a page after each writeback.
+fn so_does_a_page_that_has_lost_its_room(runtime: Runtime) {
+    let dir = scratch();
+    let _small = Tmpfs::mount(dir.path(), "8k");
+    let (file, filler) = (make_memory(dir.path(), 2), dir.path().join("filler"));
+    let mut guest = Peer::inside(busybox(runtime), dir.path());
+    guest.store(0, 1);
+    for (verb, answer) in [("store", "SIGBUS"), ("copy", "-1"), ("futex-store", "-1")] {
+        guest.store(WORDS_PER_PAGE, 2);
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        fallocate(&file, punch, 4096, 4096).unwrap();
+        fs::write(&filler, [0; 4096]).unwrap();
+        guest.check(&format!("{verb} {WORDS_PER_PAGE} 3"), answer);
+        guest.finds(0, 1);
+        fs::remove_file(&filler).unwrap();
+    }
+    guest.store(WORDS_PER_PAGE, 4);
+    Peer::on_host(dir.path()).finds(WORDS_PER_PAGE, 4);
 }
 
 fn those_who_read_the_file_hear_of_stores(runtime: Runtime) {

@@ -3,11 +3,11 @@
 mod cpuid;
 mod dax_faults;
 pub mod features;
-mod halt_exits;
 pub mod policy;
 pub mod registers;
 mod retries;
 mod saved;
+mod statistics;
 
 use std::time::Instant;
 use std::{io, thread};
@@ -17,17 +17,19 @@ use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use vmm_sys_util::ioctl::{ioctl_with_mut_ref, ioctl_with_ref};
 
 use self::dax_faults::DaxFaults;
-use self::halt_exits::HaltExits;
 use self::retries::Retries;
 #[cfg(test)]
 pub use self::saved::{Identity, VcpuState};
-use crate::bus::Bus;
+use self::statistics::Statistics;
+use crate::bus::{Bus, DAX_STALL};
 use crate::error::{During, Error, os_result};
 use crate::exit::ExitReason;
 use crate::pause_gate::kick_signal;
 
 const KVM_SET_SIGNAL_MASK: libc::Ioctl = 0x4004_ae8b;
 const KVM_PRE_FAULT_MEMORY: libc::Ioctl = 0xc040_aed5;
+const HALT_PORT: u16 = 0x5e0;
+const NO_COUNT: u32 = u32::MAX;
 const USER_END: u64 = 1 << 47;
 const INVALID_OPCODE: u8 = 6;
 
@@ -37,7 +39,7 @@ pub struct Vcpu {
     cpuid: Vec<kvm_cpuid_entry2>,
     tsc_khz: u32,
     scales_tsc: bool,
-    halt_exits: Option<HaltExits>,
+    statistics: Option<Statistics>,
     /// Those before it was restored, which the guest has counted too.
     earlier_halts: u32,
     retries: Retries,
@@ -55,7 +57,7 @@ impl Vcpu {
             // KVM gives none where the counter is unsteady.
             tsc_khz: fd.get_tsc_khz().unwrap_or(0),
             scales_tsc: vm.check_extension(kvm_ioctls::Cap::TscControl),
-            halt_exits: HaltExits::open(&fd),
+            statistics: Statistics::open(&fd),
             earlier_halts: 0,
             retries: Retries::default(),
             dax_faults: DaxFaults::default(),
@@ -94,7 +96,7 @@ impl Vcpu {
     }
 
     fn halts(&self) -> Option<u32> {
-        let since = self.halt_exits.as_ref()?.read()?;
+        let since = self.statistics.as_ref()?.halts()?;
         Some(self.earlier_halts.wrapping_add(since))
     }
 
@@ -109,10 +111,14 @@ impl Vcpu {
         let id = self.id;
         let failed = |what: String| Err(ExitReason::Failed(format!("vCPU {id}: {what}")));
         match self.fd.run() {
-            Ok(VcpuExit::IoIn(halt_exits::PORT, data)) if data.len() == 4 => {
-                let count = self.halt_exits.as_ref().and_then(HaltExits::read);
+            Ok(VcpuExit::IoIn(HALT_PORT, data)) if data.len() == 4 => {
+                let count = self.statistics.as_ref().and_then(Statistics::halts);
                 let count = count.map(|since| self.earlier_halts.wrapping_add(since));
-                data.copy_from_slice(&count.unwrap_or(halt_exits::UNAVAILABLE).to_le_bytes());
+                data.copy_from_slice(&count.unwrap_or(NO_COUNT).to_le_bytes());
+            }
+            Ok(VcpuExit::IoIn(DAX_STALL, data)) if data.len() == 4 => {
+                let count = (self.statistics.as_ref()).and_then(Statistics::unfixed_faults);
+                data.copy_from_slice(&count.unwrap_or(NO_COUNT).to_le_bytes());
             }
             Ok(VcpuExit::IoIn(port, data)) => bus.port_in(port, data)?,
             Ok(VcpuExit::IoOut(port, data)) => bus.port_out(port, data)?,

@@ -170,11 +170,23 @@ impl DaxWindow {
     /// would retry it for ever as an asynchronous page fault.
     pub fn revoke(&self, node: u64) {
         if let Some(place) = lock(&self.table).places.by_node.get_mut(&node) {
+            self.revoke_place(place);
+        }
+    }
+
+    /// For a guest that waits for a page which the host cannot supply, and does not know which.
+    pub fn revoke_all(&self) {
+        for place in lock(&self.table).places.by_node.values_mut() {
+            self.revoke_place(place);
+        }
+    }
+
+    fn revoke_place(&self, place: &mut Place) {
+        if place.usage.take().is_some() {
             let (address, len) = (self.address_of(place.extent), place.extent.len as usize);
             // It fails only for lack of memory, and the guest then reads what the file has now.
             // SAFETY: as in `map`.
             let _ = unsafe { mm::mprotect(address, len, MprotectFlags::empty()) };
-            place.usage = None;
         }
     }
 

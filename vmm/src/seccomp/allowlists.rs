@@ -101,7 +101,7 @@ const VCPU: &[Rule] = &[
     allow_if(SYS_ioctl, 1, KVM_SET_VCPU_EVENTS),
     // Taking a kick.
     allow(SYS_rt_sigtimedwait),
-    // The halt port.
+    // The ports that give KVM's counts.
     allow(SYS_pread64),
     // The discard port.
     allow_if(SYS_madvise, 2, MADV_REMOVE as u64),

@@ -11,6 +11,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <sys/time.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -106,6 +107,31 @@ static void change_the_file(const char *path)
 	CHECK(close(file) == 0 && map(path) && word(9 * PAGE) == mark + 1);
 }
 
+static const char *change(long offset)
+{
+	CHECK(mprotect(code, SIZE, PROT_READ | PROT_WRITE) == 0);
+	if (sigsetjmp(faulted, 1))
+		return "SIGBUS";
+	*(volatile char *)(code + offset) = 1;
+	return "changed";
+}
+
+static void on_timer(int number)
+{
+	siglongjmp(faulted, number);
+}
+
+// At one instruction, for 3 s of its own time
+static const char *spin(void)
+{
+	if (sigsetjmp(faulted, 1))
+		return "spun";
+	signal(SIGPROF, on_timer);
+	CHECK(setitimer(ITIMER_PROF, &(struct itimerval){ .it_value.tv_sec = 3 }, NULL) == 0);
+	for (;;)
+		;
+}
+
 static void serve(void)
 {
 	char verb[16];
@@ -116,6 +142,10 @@ static void serve(void)
 	while (scanf("%15s %ld", verb, &offset) == 2) {
 		if (!strcmp(verb, "send"))
 			puts(write(ends[1], code + offset, 8) == 8 ? "sent" : strerrorname_np(errno));
+		else if (!strcmp(verb, "change"))
+			puts(change(offset));
+		else if (!strcmp(verb, "spin"))
+			puts(spin());
 		else if (is_beyond_the_end(offset))
 			puts("SIGBUS");
 		else
