@@ -88,6 +88,18 @@ impl Plan {
         })
     }
 
+    fn volumes_with_writable_submounts(&self) -> impl Iterator<Item = &Path> {
+        self.rootfs.mounts.iter().filter_map(|step| match step {
+            HostMount::Volume {
+                source,
+                depth: Depth::Recursive,
+                read_only: None | Some(Depth::Top),
+                ..
+            } => Some(&**source),
+            _ => None,
+        })
+    }
+
     pub fn has_writable_volume(&self) -> bool {
         self.writable_volumes().next().is_some()
     }
@@ -99,6 +111,7 @@ impl Plan {
         let root = (!is_private && !self.guest.read_only_root).then_some(&*self.rootfs.path);
         let mut all = self.writable_volumes().chain(root);
         all.any(|place| place.is_dir() && runxc_sys::mount::is_in_memory(place))
+            || runxc_sys::mount::has_tmpfs_below(self.volumes_with_writable_submounts())
     }
 
     /// Whether its VM may get a block device: its own, or that of a later container of its pod.

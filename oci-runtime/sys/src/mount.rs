@@ -165,6 +165,18 @@ pub fn is_in_memory(dir: &Path) -> bool {
     }
 }
 
+/// Whether a directory of a tmpfs is mounted beneath one of these.
+pub fn has_tmpfs_below<'a>(places: impl Iterator<Item = &'a Path>) -> bool {
+    let dirs = places.filter(|place| place.is_dir());
+    let dirs = Vec::from_iter(dirs.filter_map(|dir| dir.canonicalize().ok()));
+    // The table gives the type, because statfs of a submount could wait for a server.
+    let is_below = |mount: &Entry| {
+        let is_inside = |dir: &PathBuf| mount.point != *dir && mount.point.starts_with(dir);
+        mount.fs_type == "tmpfs" && dirs.iter().any(is_inside) && mount.point.is_dir()
+    };
+    !dirs.is_empty() && table().is_ok_and(|mounts| mounts.iter().any(is_below))
+}
+
 fn parse(line: &[u8]) -> Option<Entry> {
     let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
     let dash = 6 + fields.get(6..)?.iter().position(|field| field == b"-")?;

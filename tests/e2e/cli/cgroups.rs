@@ -68,6 +68,9 @@ fn only_a_writable_directory_in_memory_adds_to_the_limit() {
     for place in [disk.path(), memory.path()] {
         sh(overlay).arg(place).run().ok();
     }
+    let (outer, inner) = (disk.path().join("outer"), disk.path().join("outer/inner"));
+    fs::create_dir_all(&inner).unwrap();
+    let _submount = Tmpfs::mount(&inner, "8m");
     let limit = |container: Container| -> u64 {
         let mut running = container.spawn();
         running.wait_for("up");
@@ -80,8 +83,11 @@ fn only_a_writable_directory_in_memory_adds_to_the_limit() {
         (memory.path().join("overlay"), "rw", 64),
         (memory.path().into(), "ro", 0),
         (memory.path().join("file"), "rw", 0),
-        (disk.path().into(), "rw", 0),
+        (disk.path().join("lower"), "rw", 0),
         (disk.path().join("overlay"), "rw", 0),
+        (outer.clone(), "rw", 64),
+        (outer.clone(), "ro", 64),
+        (outer.clone(), "rro", 0),
     ] {
         let added = limit(waiting().bind(&source, "/v", access)) - plain;
         assert_eq!(added >> 20, added_mib, "{source:?} {access}");
