@@ -43,7 +43,8 @@ impl LoopMount {
 
     /// From now on, whatever is not cached gives an I/O error.
     pub fn fail(&self) {
-        let script = r#": >../image && losetup --set-capacity "$(findmnt -no SOURCE .)""#;
+        // Linux 6.1 does not check the end of a device that is empty, and reads zeros.
+        let script = r#"truncate -s 4K ../image && losetup -c "$(findmnt -no SOURCE .)""#;
         sh(script).current_dir(&self.point).run().ok();
     }
 }

@@ -82,6 +82,8 @@ fn check_failing_disk(container: impl Fn() -> Container) {
         let (container, path) = mapping(container(), disk.path(), "serve");
         let file = File::open(path).unwrap();
         file.sync_all().unwrap();
+        // The write may have left one folio, of which no part could be dropped later.
+        fadvise(&file, 0, None, Advice::DontNeed).unwrap();
         let mut program = Connection::through(&mut container.command(&["run"])).unwrap();
         assert_eq!(ask(&mut program, "read", 1), PAGE.to_string());
         fadvise(&file, 128 * PAGE, None, Advice::DontNeed).unwrap();
