@@ -62,6 +62,7 @@ fn carry_out(task: Task, on_progress: OnProgress) -> Result<Progress> {
             clock::step(clock_lag_us)
         }
         Task::Reclaim {} => page_cache::free_all(),
+        Task::FitLimit { excess } => files::fit_limit(excess),
         Task::Inherit {
             id,
             number,

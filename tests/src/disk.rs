@@ -63,6 +63,13 @@ impl<'a> Tmpfs<'a> {
         mount.arg(place).arg(size).run().ok();
         Self(place)
     }
+
+    /// Shows a directory of one in another place too.
+    pub fn bind(dir: &Path, place: &'a Path) -> Self {
+        let mut mount = sh(r#"mount --bind "$1" "$2""#);
+        mount.arg(dir).arg(place).run().ok();
+        Self(place)
+    }
 }
 
 impl Drop for Tmpfs<'_> {

@@ -3,6 +3,7 @@
 //! It runs as root under `cargo xtask host`. Whatever goes wrong is a panic that says what was
 //! run and what it printed, and whatever a test made is removed when its owner is dropped.
 
+mod cgroup;
 mod container;
 mod containerd;
 mod counter;
@@ -22,6 +23,7 @@ mod support;
 mod threads;
 pub mod workloads;
 
+pub use cgroup::LimitedCgroup;
 pub use container::Container;
 pub use containerd::Containerd;
 pub use counter::Counter;

@@ -64,6 +64,10 @@ pub enum Namespace {
     Of(String),
 }
 
+/// Begins the option of a volume whose files on the host count towards the VM's limit. The device
+/// number of their tmpfs follows. An earlier guest ignores it.
+pub const BALLOON: &str = "balloon=";
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mount {
     pub destination: String,

@@ -28,6 +28,8 @@ bitflags::bitflags! {
         const RECLAIM = 1 << 5;
         /// [`Task::CallSocket`] and [`Task::Inherit`]
         const LISTENERS = 1 << 6;
+        /// [`Task::FitLimit`]
+        const FIT_LIMIT = 1 << 7;
     }
 }
 
@@ -64,6 +66,9 @@ pub enum Task {
         address: Option<SocketAddr>,
         is_blocking: bool,
     },
+    /// With all of its RAM in use, the VM would exceed the host's limit by this many bytes, or
+    /// have that much to spare if negative. The guest keeps its caches small enough.
+    FitLimit { excess: i64 },
 }
 
 impl Task {
@@ -78,6 +83,7 @@ impl Task {
             Self::Agent { .. } => Features::AGENT,
             Self::Reclaim {} => Features::RECLAIM,
             Self::CallSocket { .. } | Self::Inherit { .. } => Features::LISTENERS,
+            Self::FitLimit { .. } => Features::FIT_LIMIT,
         }
     }
 }

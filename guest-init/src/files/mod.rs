@@ -20,10 +20,20 @@ pub type OnProgress<'a> = &'a mut dyn FnMut(u64) -> Result<()>;
 /// Closes the files that X-LibOS keeps open for speed: a copy of the VM would not hear of changes to
 /// them. A kernel without the parameter keeps none.
 pub fn close_kept() -> Result<()> {
-    match fs::write("/sys/module/fuse/parameters/pause_keeping", "1") {
+    set_parameter("pause_keeping", 1).context("close the files that are kept open")
+}
+
+/// A kernel without the parameter leaves it to the host.
+pub fn fit_limit(excess: i64) -> Result<()> {
+    set_parameter("host_excess", excess).context("fit the host's memory limit")
+}
+
+fn set_parameter(name: &str, value: i64) -> std::io::Result<()> {
+    let path = format!("/sys/module/fuse/parameters/{name}");
+    match fs::write(path, value.to_string()) {
         // Without the file, this is an attempt to create one in sysfs.
         Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => Ok(()),
-        written => written.context("close the files that are kept open"),
+        written => written,
     }
 }
 

@@ -6,12 +6,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use runxc_protocol::{Mount, MountSource};
+use runxc_protocol::{BALLOON, Mount, MountSource};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
 use rustix::mount::{
     FsPickFlags, MountFlags, MoveMountFlags, OpenTreeFlags, fsconfig_reconfigure,
-    fsconfig_set_flag, fspick, mount_change, move_mount, open_tree,
+    fsconfig_set_flag, fsconfig_set_string, fspick, mount_change, move_mount, open_tree,
 };
 
 use super::options::{Attributes, Options};
@@ -95,7 +95,12 @@ impl<'a> Pending<'a> {
         let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
         move_mount(tree, "", CWD, &place, flags)?;
         if self.options.flags().contains(MountFlags::SYNCHRONOUS) && place.is_dir() {
-            stop_queueing(&place).context("make its writes synchronous")?;
+            reconfigure(&place, |it| fsconfig_set_flag(it, "noqueue"))
+                .context("make its writes synchronous")?;
+        }
+        if let Some(key) = (self.options.data.iter()).find_map(|it| it.strip_prefix(BALLOON)) {
+            reconfigure(&place, |it| fsconfig_set_string(it, "balloon", key))
+                .context("count its files as the VM's memory")?;
         }
         Ok(place)
     }
@@ -125,11 +130,13 @@ impl<'a> Pending<'a> {
     }
 }
 
-/// A file that is a mount of its own is never queued for, nor is anything by a kernel that lacks the
-/// option.
-fn stop_queueing(mount: &Path) -> rustix::io::Result<()> {
+/// Sets an option of a directory's mount. An earlier kernel may lack it, with the feature behind it.
+fn reconfigure(
+    mount: &Path,
+    set: impl FnOnce(&OwnedFd) -> rustix::io::Result<()>,
+) -> rustix::io::Result<()> {
     let file_system = fspick(CWD, mount, FsPickFlags::FSPICK_CLOEXEC)?;
-    match fsconfig_set_flag(&file_system, "noqueue") {
+    match set(&file_system) {
         Err(Errno::INVAL) => Ok(()),
         set => set.and_then(|()| fsconfig_reconfigure(&file_system)),
     }

@@ -46,6 +46,9 @@ impl Sandbox {
             limit_host(&container.cgroup, resources, &limits, &new)?;
         }
         self.resources = new;
+        if self.is_shared() {
+            self.follow_memory_limit()?;
+        }
         Ok(())
     }
 

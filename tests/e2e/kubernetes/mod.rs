@@ -4,6 +4,7 @@ mod cluster;
 mod critest;
 mod ctr;
 mod deployment;
+mod memory_limit;
 mod operations;
 mod pods;
 mod port_forward;

@@ -81,7 +81,12 @@ impl Pod {
     }
 
     pub fn run_under(handler: &str, node: &Containerd, mib: u64) -> Self {
-        Self::run_with(handler, node, mib, Message::default())
+        Self::run_in("", handler, node, mib)
+    }
+
+    /// `cgroup` is the path of the one that the kubelet makes for a pod.
+    pub fn run_in(cgroup: &str, handler: &str, node: &Containerd, mib: u64) -> Self {
+        Self::run_with(handler, node, mib, cgroup, Message::default())
     }
 
     /// As for `hostUsers: false`. Also returns the setting that each of its containers needs.
@@ -94,14 +99,20 @@ impl Pod {
         let users =
             Message::default().with(5, Message::default().with(2, range()).with(3, range()));
         let setting = pid_namespace(Message(users.0.clone()));
-        (Self::run_with("runxc", node, 256, users), setting)
+        (Self::run_with("runxc", node, 256, "", users), setting)
     }
 
-    fn run_with(handler: &str, node: &Containerd, mib: u64, namespaces: Message) -> Self {
+    fn run_with(
+        handler: &str,
+        node: &Containerd,
+        mib: u64,
+        cgroup: &str,
+        namespaces: Message,
+    ) -> Self {
         let name = unique_name();
         let own_pids = namespaces.with_number(2, OWN_NAMESPACE);
         let size = memory(mib).with_number(1, 100_000).with_number(2, 100_000);
-        let linux = Message::default().with(2, of(own_pids)).with(5, size);
+        let linux = of(cgroup).with(2, of(own_pids)).with(5, size);
         let config = of(of(&name).with(2, &name).with(3, "test"))
             .with(2, "pod")
             .with(3, node.dir().to_str().unwrap())

@@ -229,6 +229,7 @@ impl Creation<'_> {
         {
             pod.follow_cpu_sets(Some(&self.container.record.cgroup))?;
         }
+        let is_joining = pod.is_some();
         let mut sandbox = pod.map_or_else(|| Sandbox::start(&launcher, resources), Ok)?;
         for disk in &plan.disks {
             container.guest.devices.push(sandbox.plug_disk(disk)?);
@@ -253,6 +254,9 @@ impl Creation<'_> {
             self.container.repeat_updates(&sandbox)?;
         } else {
             trace::step("container set up in the guest");
+            if is_joining {
+                sandbox.follow_memory_limit()?;
+            }
             self.container.detach(&setup)?;
             self.container.set_status(Status::Created, &self.lock)?;
         }

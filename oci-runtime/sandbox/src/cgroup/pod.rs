@@ -9,6 +9,8 @@ use runxc_spec::PodLimits;
 
 use super::{Cgroup, dirs, is_v2, write};
 
+const MEMORY_LIMIT: [&str; 2] = ["memory.limit_in_bytes", "memory.max"];
+
 /// The kubelet limits a pod only if each of its containers has a limit. `None` unless a container's
 /// `cgroupsPath` lies in such a cgroup.
 pub fn pod_limits(cgroups_path: &Path) -> Option<PodLimits> {
@@ -16,17 +18,19 @@ pub fn pod_limits(cgroups_path: &Path) -> Option<PodLimits> {
         dirs: dirs(&parent_of(cgroups_path)?).ok()?,
         ..Cgroup::default()
     };
-    let read = |controller, files: [&str; 2]| {
-        let text =
-            fs::read_to_string(pod.dir(controller)?.join(files[usize::from(is_v2())])).ok()?;
-        let number = text.split_whitespace().next()?.parse::<u64>();
-        // Version 1 writes "no limit" as -1, or as nearly 2^63.
-        Some(number.is_ok_and(|it| it < 1 << 62))
-    };
+    let read = |controller, files| limit_in(pod.dir(controller)?, files);
     Some(PodLimits {
-        has_memory: read("memory", ["memory.limit_in_bytes", "memory.max"])?,
-        has_cpu: read("cpu", ["cpu.cfs_quota_us", "cpu.max"]).unwrap_or(true),
+        has_memory: read("memory", MEMORY_LIMIT)?.is_some(),
+        has_cpu: read("cpu", ["cpu.cfs_quota_us", "cpu.max"]).is_none_or(|it| it.is_some()),
     })
+}
+
+/// `files` are its names in versions 1 and 2. `None` without the file, and `Some(None)` without a limit.
+fn limit_in(dir: &Path, files: [&str; 2]) -> Option<Option<u64>> {
+    let text = fs::read_to_string(dir.join(files[usize::from(is_v2())])).ok()?;
+    let number = text.split_whitespace().next()?.parse().ok();
+    // Version 1 writes "no limit" as -1, or as nearly 2^63.
+    Some(number.filter(|&it| it < 1 << 62))
 }
 
 fn parent_of(path: &Path) -> Option<PathBuf> {
@@ -50,6 +54,12 @@ fn parent_of(path: &Path) -> Option<PathBuf> {
 }
 
 impl Cgroup {
+    /// Its own and its parent's, in bytes, as far as they have one.
+    pub(crate) fn memory_limits(&self) -> impl Iterator<Item = u64> {
+        let dirs = self.dir("memory").into_iter().flat_map(Path::ancestors);
+        dirs.take(2).filter_map(|dir| limit_in(dir, MEMORY_LIMIT)?)
+    }
+
     /// Confines this one to the CPUs that any of `others` may use.
     pub fn follow_cpus<'a>(&self, others: impl Iterator<Item = &'a Self>) -> Result<()> {
         let file = |cgroup: &Self| Some(cgroup.dir("cpuset")?.join("cpuset.cpus"));

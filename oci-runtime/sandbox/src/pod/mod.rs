@@ -1,6 +1,7 @@
 //! Containers that share a network namespace share a sandbox: only one kernel can own their
 //! addresses and their localhost.
 
+mod memory;
 mod volumes;
 
 use std::fs::{self, File};

@@ -12,7 +12,7 @@ use runxc_spec::{HostMount, Plan};
 use crate::sandbox::Sandbox;
 use crate::volumes::CommonVolume;
 
-const KUBELETS_DIR: &str = "kubernetes.io~empty-dir";
+pub(super) const KUBELETS_DIR: &str = "kubernetes.io~empty-dir";
 const PREFIX: &str = "volume-";
 
 impl Sandbox {
@@ -25,6 +25,7 @@ impl Sandbox {
 
     /// Points `guest` at the common volumes. Returns those that the jail lacks.
     pub fn share_volumes(&self, plan: &Plan, guest: &mut Container) -> Result<Vec<CommonVolume>> {
+        super::memory::mark_volumes(plan, guest);
         let mut new: Vec<(PathBuf, String)> = Vec::new();
         let restricted = [&plan.guest.masked_paths[..], &plan.guest.read_only_paths].concat();
         for (step, mount) in plan.rootfs.mounts.iter().zip(&mut guest.mounts) {
