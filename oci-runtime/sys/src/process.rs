@@ -42,6 +42,12 @@ impl Process {
         self.open().is_some()
     }
 
+    /// It leaves its namespaces first, and its other threads can then take long to free its memory.
+    pub fn has_begun_to_end(self) -> bool {
+        let is_gone = |error: io::Error| error.kind() == io::ErrorKind::NotFound;
+        self.namespace("mnt").is_err_and(is_gone) || !self.is_alive()
+    }
+
     /// Does nothing if the process has ended.
     pub fn signal(self, signal: Signal) -> io::Result<()> {
         match self.open().map(|pidfd| pidfd_send_signal(pidfd, signal)) {

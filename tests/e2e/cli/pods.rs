@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use runxc_tests::{Container, Run, wait_until};
+use runxc_tests::{Container, HeldThread, Run, signal, thread_of, wait_until};
+use rustix::process::Signal;
 
 #[test]
 fn members_join_and_outlive_the_first() {
@@ -67,4 +68,34 @@ fn members_join_and_outlive_the_first() {
     );
     member.command(&["delete", "--force"]).run().ok();
     wait_until("the monitor to end", || fs::read_dir(&jail).is_err());
+}
+
+/// A large VM that the OOM killer has chosen is in this state until its memory is free.
+#[test]
+fn a_member_can_be_deleted_while_the_vm_dies() {
+    let first = Container::busybox().sh("echo up; sleep 999");
+    let mut running = first.spawn();
+    running.wait_for("up");
+    let proxy = first.state()["pid"].as_u64().unwrap() as u32;
+    let network = format!("/proc/{proxy}/ns/net");
+    let member = Container::busybox().args(&["true"]);
+    let member = (member.namespace("network", network)).sharing_state_with(&first);
+    member.command(&["run", "--detach"]).run().ok();
+    wait_until("the member to end", || member.status() == "stopped");
+
+    let monitor = first.helper("runxc:monitor").unwrap();
+    let held = [thread_of(monitor, "devices"), proxy].map(HeldThread::new);
+    signal(monitor, Signal::KILL);
+    wait_until("the monitor to leave its jail", || {
+        fs::read_link(format!("/proc/{monitor}/ns/mnt")).is_err()
+    });
+
+    let mut delete = member.command(&["delete"]).start();
+    let wchan = format!("/proc/{}/wchan", delete.pid());
+    wait_until("delete to wait for the monitor", || {
+        delete.has_ended() || fs::read_to_string(&wchan).is_ok_and(|it| it.contains("poll"))
+    });
+    drop(held);
+    delete.wait().ok();
+    running.wait().exits_with(137);
 }

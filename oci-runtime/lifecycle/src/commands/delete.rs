@@ -75,12 +75,12 @@ impl Container {
     /// Ends the VM, or hands it over to the containers that still use it.
     fn leave_sandbox(&self) -> Result<()> {
         let monitor = self.sandbox_record()?.monitor;
-        while monitor.is_alive()
+        while !monitor.has_begun_to_end()
             && let neighbours = self.neighbours()?
             && let Some(heir) = neighbours.first()
         {
             let removed = self.sandbox_with(&neighbours)?.remove_container();
-            if monitor.is_alive() && heir.status() != Status::Stopped {
+            if !monitor.has_begun_to_end() && heir.status() != Status::Stopped {
                 // The kubelet may give its CPUs to another pod.
                 if crate::kubernetes::is_workload(&self.record.annotations)
                     && let Err(error) = heir.sandbox().and_then(|vm| vm.follow_cpu_sets(None))
