@@ -178,6 +178,17 @@ impl Limits {
     }
 }
 
+impl Settings {
+    /// These, but a container without a memory limit gets at most `limit`.
+    pub fn within(&self, limit: Option<u64>) -> Self {
+        let usual = || VmSize::for_limits(&Limits::default(), self).capacity;
+        Self {
+            memory: limit.map(|limit| limit.min(usual())).or(self.memory),
+            ..self.clone()
+        }
+    }
+}
+
 impl VmSize {
     pub fn for_limits(limits: &Limits, settings: &Settings) -> Self {
         let cpus = rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count());
@@ -314,6 +325,24 @@ mod tests {
         let limits = Limits::parse(&serde_json::from_value(resources).unwrap()).unwrap();
         let size = VmSize::on_host(&limits, &Settings::default(), 16, 8192 * MIB);
         (size.vcpus, size.capacity / MIB)
+    }
+
+    #[test]
+    fn a_parents_limit_only_lowers_the_default() {
+        let settings = Settings {
+            memory: Some(128 * MIB),
+            ..Settings::default()
+        };
+        let mib = |own: Option<u64>, parents: Option<u64>| {
+            let limits = Limits::of_size(own.map(|it| it * MIB), None);
+            let settings = settings.within(parents.map(|it| it * MIB));
+            VmSize::for_limits(&limits, &settings).capacity / MIB
+        };
+        assert_eq!(
+            [None, Some(64), Some(256)].map(|it| mib(None, it)),
+            [128, 64, 128]
+        );
+        assert_eq!(mib(Some(96), Some(64)), 96);
     }
 
     #[test]

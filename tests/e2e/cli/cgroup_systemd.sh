@@ -50,3 +50,10 @@ for round in first again; do
 	runtime delete --force "$id"
 	[ "$(property LoadState)" = not-found ]
 done
+
+# A container without a limit is sized by that of its slice.
+sed -i 's/"memory":{[^}]*}/"memory":null/' config.json
+inside systemctl set-property --runtime machine.slice MemoryMax=200M
+runtime run --detach "$id"
+[ "$(runtime exec "$id" grep MemTotal /proc/meminfo | tr -cd 0-9)" -lt $((250 << 10)) ]
+runtime delete --force "$id"

@@ -173,6 +173,7 @@ impl Creation<'_> {
         let record = &mut self.container.record;
         let path = kubernetes::cgroups_path(plan, &record.id);
         record.cgroup = Cgroup::locate(options.cgroups, path.as_deref(), &record.id)?;
+        let outer_limit = record.cgroup.parents_memory_limit();
         notify::prepare(plan, &dir)?;
         dir.save_config(config)?;
         self.save()?;
@@ -186,7 +187,7 @@ impl Creation<'_> {
             Some(pod) => (pod.resources().clone(), None, None, None),
             None => {
                 let (mut vm, template) =
-                    self.new_vm(source.as_ref(), options.kernel_log.is_some())?;
+                    self.new_vm(source.as_ref(), outer_limit, options.kernel_log.is_some())?;
                 (vm.kernel_log, vm.takes_disks) = (options.kernel_log, plan.takes_disks());
                 (vm.is_multi_queue, vm.has_request_port) = (true, true);
                 vm.dax = plan.options.dax(self.settings, source.is_some());
@@ -256,6 +257,8 @@ impl Creation<'_> {
             trace::step("container set up in the guest");
             if is_joining {
                 sandbox.follow_memory_limit()?;
+            } else if outer_limit.is_some() {
+                self.container.sandbox_with(&[])?.follow_memory_limit()?;
             }
             self.container.detach(&setup)?;
             self.container.set_status(Status::Created, &self.lock)?;
@@ -291,13 +294,14 @@ impl Creation<'_> {
     fn new_vm(
         &self,
         source: Option<&RestoreSource>,
+        outer_limit: Option<u64>,
         logs_boot: bool,
     ) -> Result<(VmSpec, Option<BootTemplate>)> {
         if let Some(source) = source {
             let resources = source.manifest.resources_under(self.plan, self.settings)?;
             return Ok((VmSpec::new(resources, source.for_monitor()?)?, None));
         }
-        let resources = VmResources::of(self.plan, self.settings)?;
+        let resources = VmResources::of(self.plan, &self.settings.within(outer_limit))?;
         if !logs_boot && !self.plan.options.wants_cold_boot(self.settings) {
             return BootTemplates::new(self.settings).vm(resources);
         }

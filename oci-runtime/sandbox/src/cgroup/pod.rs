@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use runxc_error::{Context, Result};
 use runxc_spec::PodLimits;
 
+use super::systemd::slice_path;
 use super::{Cgroup, dirs, is_v2, write};
 
 const MEMORY_LIMIT: [&str; 2] = ["memory.limit_in_bytes", "memory.max"];
@@ -14,10 +15,7 @@ const MEMORY_LIMIT: [&str; 2] = ["memory.limit_in_bytes", "memory.max"];
 /// The kubelet limits a pod only if each of its containers has a limit. `None` unless a container's
 /// `cgroupsPath` lies in such a cgroup.
 pub fn pod_limits(cgroups_path: &Path) -> Option<PodLimits> {
-    let pod = Cgroup {
-        dirs: dirs(&parent_of(cgroups_path)?).ok()?,
-        ..Cgroup::default()
-    };
+    let pod = Cgroup::at(&parent_of(cgroups_path)?)?;
     let read = |controller, files| limit_in(pod.dir(controller)?, files);
     Some(PodLimits {
         has_memory: read("memory", MEMORY_LIMIT)?.is_some(),
@@ -42,22 +40,30 @@ fn parent_of(path: &Path) -> Option<PathBuf> {
             .starts_with("pod")
             .then(|| parent.into());
     };
-    // Each dash of a slice's name stands for a parent.
-    let ends = slice
-        .match_indices('-')
-        .map(|(at, _)| at)
-        .chain([slice.len()]);
-    let names = ends.map(|end| format!("/{}.slice", &slice[..end]));
-    slice
-        .contains("-pod")
-        .then(|| names.collect::<String>().into())
+    slice.contains("-pod").then(|| slice_path(slice).into())
 }
 
 impl Cgroup {
-    /// Its own and its parent's, in bytes, as far as they have one.
+    /// In bytes. The cgroup itself need not exist yet.
+    pub fn parents_memory_limit(&self) -> Option<u64> {
+        let own = match &self.scope {
+            Some(scope) => &Self::at(&scope.path()?)?,
+            None => self,
+        };
+        limit_in(own.dir("memory")?.parent()?, MEMORY_LIMIT)?
+    }
+
+    /// Its own and its parent's, as far as they have one.
     pub(crate) fn memory_limits(&self) -> impl Iterator<Item = u64> {
-        let dirs = self.dir("memory").into_iter().flat_map(Path::ancestors);
-        dirs.take(2).filter_map(|dir| limit_in(dir, MEMORY_LIMIT)?)
+        let own = (self.dir("memory")).and_then(|dir| limit_in(dir, MEMORY_LIMIT)?);
+        own.into_iter().chain(self.parents_memory_limit())
+    }
+
+    fn at(path: &Path) -> Option<Self> {
+        Some(Self {
+            dirs: dirs(path).ok()?,
+            ..Self::default()
+        })
     }
 
     /// Confines this one to the CPUs that any of `others` may use.

@@ -47,6 +47,16 @@ impl Scope {
         }
     }
 
+    /// Where it will be in the hierarchy. For a user, that is known only within the user's manager.
+    pub fn path(&self) -> Option<PathBuf> {
+        let manager = match self.user {
+            true => user_manager(&std::fs::read_to_string("/proc/self/cgroup").ok()?)?,
+            false => String::new(),
+        };
+        let slice = slice_path(self.slice.strip_suffix(".slice")?);
+        Some(format!("{manager}{slice}/{}", self.unit).into())
+    }
+
     /// Starts the scope around `pid`, and returns its path in the hierarchy.
     pub fn start(&self, pid: i32, limits: &[(&str, u64)]) -> Result<PathBuf> {
         let mut properties = vec![
@@ -113,9 +123,38 @@ impl Scope {
     }
 }
 
+/// `name` lacks the suffix. Each of its dashes stands for a parent.
+pub(super) fn slice_path(name: &str) -> String {
+    let ends = name
+        .match_indices('-')
+        .map(|(at, _)| at)
+        .chain([name.len()]);
+    ends.map(|end| format!("/{}.slice", &name[..end])).collect()
+}
+
+fn user_manager(membership: &str) -> Option<String> {
+    let own = membership_in(membership, UNIFIED)?;
+    let is_it = |dir: &&Path| {
+        dir.file_name()
+            .is_some_and(|it| it.as_encoded_bytes().starts_with(b"user@"))
+    };
+    Some(own.ancestors().find(is_it)?.to_str()?.to_owned())
+}
+
 fn numbers<'a>(limits: &[(&'a str, u64)]) -> Vec<(&'a str, Value)> {
     limits
         .iter()
         .map(|&(name, value)| (name, Value::Number(value)))
         .collect()
+}
+
+#[test]
+fn a_users_manager_is_found_from_within() {
+    let manager = "/user.slice/user-1000.slice/user@1000.service";
+    let within = format!("0::{manager}/user.slice/podman-7.scope\n");
+    assert_eq!(user_manager(&within).as_deref(), Some(manager));
+    assert_eq!(
+        user_manager("0::/user.slice/user-1000.slice/session-2.scope\n"),
+        None
+    );
 }
