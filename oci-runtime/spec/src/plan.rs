@@ -110,8 +110,9 @@ impl Plan {
         let is_private = matches!(self.options.private_root(), Ok(Some(_)));
         let root = (!is_private && !self.guest.read_only_root).then_some(&*self.rootfs.path);
         let mut all = self.writable_volumes().chain(root);
-        all.any(|place| place.is_dir() && runxc_sys::mount::is_in_memory(place))
-            || runxc_sys::mount::has_tmpfs_below(self.volumes_with_writable_submounts())
+        let finder = runxc_sys::tmpfs::Finder::default();
+        all.any(|place| place.is_dir() && finder.is_in_memory(place))
+            || (self.volumes_with_writable_submounts()).any(|place| finder.has_one_below(place))
     }
 
     /// Whether its VM may get a block device: its own, or that of a later container of its pod.

@@ -9,6 +9,7 @@ pub mod privileges;
 pub mod process;
 pub mod report;
 pub mod signals;
+pub mod tmpfs;
 pub mod trace;
 
 use std::fs::File;

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, StatxFlags, statfs, statx};
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
@@ -137,6 +137,13 @@ impl Entry {
         let found = statx(CWD, &self.point, AtFlags::NO_AUTOMOUNT, StatxFlags::MNT_ID);
         found.is_ok_and(|stat| stat.stx_mnt_id == self.id)
     }
+
+    /// That of an overlay which can be written.
+    pub(crate) fn upper_layer(&self) -> Option<PathBuf> {
+        let mut options = self.fs_options.split(',');
+        let path = options.find_map(|option| option.strip_prefix("upperdir="))?;
+        Some(unescape(path.as_bytes()))
+    }
 }
 
 pub fn table() -> io::Result<Vec<Entry>> {
@@ -147,34 +154,6 @@ pub fn table() -> io::Result<Vec<Entry>> {
         .split(|&byte| byte == b'\n')
         .filter_map(parse)
         .collect())
-}
-
-/// Whether what is written under `dir` goes to a tmpfs, itself or as an overlay's upper layer.
-pub fn is_in_memory(dir: &Path) -> bool {
-    let kind = |dir: &Path| Some(statfs(dir).ok()?.f_type);
-    let upper_layer = || {
-        let found = statx(CWD, dir, AtFlags::empty(), StatxFlags::MNT_ID).ok()?;
-        let mount = (table().ok()?.into_iter()).find(|it| it.id == found.stx_mnt_id)?;
-        let mut options = mount.fs_options.split(',');
-        let path = options.find_map(|option| option.strip_prefix("upperdir="))?;
-        kind(&unescape(path.as_bytes()))
-    };
-    match kind(dir) {
-        Some(libc::OVERLAYFS_SUPER_MAGIC) => upper_layer() == Some(libc::TMPFS_MAGIC),
-        other => other == Some(libc::TMPFS_MAGIC),
-    }
-}
-
-/// Whether a directory of a tmpfs is mounted beneath one of these.
-pub fn has_tmpfs_below<'a>(places: impl Iterator<Item = &'a Path>) -> bool {
-    let dirs = places.filter(|place| place.is_dir());
-    let dirs = Vec::from_iter(dirs.filter_map(|dir| dir.canonicalize().ok()));
-    // The table gives the type, because statfs of a submount could wait for a server.
-    let is_below = |mount: &Entry| {
-        let is_inside = |dir: &PathBuf| mount.point != *dir && mount.point.starts_with(dir);
-        mount.fs_type == "tmpfs" && dirs.iter().any(is_inside) && mount.point.is_dir()
-    };
-    !dirs.is_empty() && table().is_ok_and(|mounts| mounts.iter().any(is_below))
 }
 
 fn parse(line: &[u8]) -> Option<Entry> {

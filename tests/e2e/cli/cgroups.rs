@@ -75,6 +75,9 @@ fn only_a_writable_directory_in_memory_adds_to_the_limit() {
     let (outer, inner) = (disk.path().join("outer"), disk.path().join("outer/inner"));
     fs::create_dir_all(&inner).unwrap();
     let _submount = Tmpfs::mount(&inner, "8m");
+    let submounts = r#"cd "$1"; mkdir -p fixed/inner layered/inner
+        mount -t tmpfs -o ro none fixed/inner; mount --bind "$2/overlay" layered/inner"#;
+    sh(submounts).args([disk.path(), memory.path()]).run().ok();
     let limit = |container: Container| -> u64 {
         let mut running = container.spawn();
         running.wait_for("up");
@@ -85,13 +88,15 @@ fn only_a_writable_directory_in_memory_adds_to_the_limit() {
     for (source, access, added_mib) in [
         (memory.path().into(), "rw", 64),
         (memory.path().join("overlay"), "rw", 64),
-        (memory.path().into(), "ro", 0),
+        (memory.path().join("lower"), "ro", 0),
         (memory.path().join("file"), "rw", 0),
         (disk.path().join("lower"), "rw", 0),
         (disk.path().join("overlay"), "rw", 0),
         (outer.clone(), "rw", 64),
         (outer.clone(), "ro", 64),
         (outer.clone(), "rro", 0),
+        (disk.path().join("fixed"), "rw", 0),
+        (disk.path().join("layered"), "rw", 64),
     ] {
         let added = limit(waiting().bind(&source, "/v", access)) - plain;
         assert_eq!(added >> 20, added_mib, "{source:?} {access}");

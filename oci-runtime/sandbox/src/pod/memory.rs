@@ -8,7 +8,7 @@ use runxc_error::Result;
 use runxc_monitor::{Patience, TIME_LIMIT};
 use runxc_protocol::{BALLOON, Container, Task};
 use runxc_spec::{HostMount, Plan};
-use runxc_sys::mount::is_in_memory;
+use runxc_sys::tmpfs::is_tmpfs;
 
 use super::volumes::KUBELETS_DIR;
 use crate::sandbox::Sandbox;
@@ -56,6 +56,6 @@ fn own_tmpfs(source: &Path) -> Option<u64> {
         _ => return None,
     };
     let device = |dir: &Path| dir.metadata().ok().map(|found| found.dev());
-    let is_own = device(&volume) != device(volume.parent()?) && is_in_memory(&volume);
+    let is_own = device(&volume) != device(volume.parent()?) && is_tmpfs(&volume);
     device(&volume).filter(|_| is_own && source.is_dir())
 }
