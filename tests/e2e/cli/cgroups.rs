@@ -3,11 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use runxc_tests::{
-    Container, LimitedCgroup, LoopMount, Run, Running, Runtime, Tmpfs, on_both, scratch, sh, skip,
-};
-
-on_both!(the_cache_fits_the_parents_limit);
+use runxc_tests::{Container, LoopMount, Run, Running, Tmpfs, scratch, sh, skip};
 
 fn waiting() -> Container {
     // The root may be on a tmpfs, and would then add to the limit.
@@ -101,21 +97,6 @@ fn only_a_writable_directory_in_memory_adds_to_the_limit() {
         let added = limit(waiting().bind(&source, "/v", access)) - plain;
         assert_eq!(added >> 20, added_mib, "{source:?} {access}");
     }
-}
-
-/// As after `podman pod create --memory`, where no container has a limit of its own.
-fn the_cache_fits_the_parents_limit(runtime: Runtime) {
-    if !Path::new("/sys/fs/cgroup/cgroup.controllers").exists() {
-        skip!("this host has cgroup v1");
-    }
-    let (parent, host) = (LimitedCgroup::create(128), scratch());
-    let large = fs::File::create(host.path().join("large")).unwrap();
-    large.set_len(200 << 20).unwrap();
-    let script = "cat /host/large >/dev/null; dd if=/dev/zero of=/dev/null bs=90M count=1";
-    let container = Container::busybox().runtime(runtime).sh(script);
-    let path = format!("{}/{}", parent.name, container.id);
-    let container = container.set("/linux/cgroupsPath", path);
-    container.bind(host.path(), "/host", "ro").run().ok();
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod cri_o;
 mod descriptors;
 mod hooks;
 mod lifecycle;
+mod parents_limit;
 mod pods;
 mod service;
 mod spec;
