@@ -68,7 +68,8 @@ fn a_forced_delete_keeps_its_stores() {
 #[test]
 #[ignore = "long"]
 fn a_pod_is_used_joined_and_deleted() {
-    let first = on_release(Container::busybox().args(&["sleep", "1d"]));
+    // A joiner tells the guest of this limit, which the release's does not understand.
+    let first = on_release(Container::busybox().memory_mib(128).args(&["sleep", "1d"]));
     first.command(&["run", "--detach"]).run().ok();
     let network = format!("/proc/{}/ns/net", first.state()["pid"]);
     let [old, new] = [(); 2].map(|()| {
