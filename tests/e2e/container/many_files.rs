@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use runxc_tests::workloads::Connection;
 use runxc_tests::{Runtime, on_both, scratch};
+use serde_json::json;
 
 use super::busybox;
 
@@ -35,4 +36,26 @@ fn each_file_shows_the_hosts_changes_at_once(runtime: Runtime) {
     }
     ask("rm /v/*; echo $?".into(), "0");
     assert_eq!(fs::read_dir(&volume).unwrap().count(), 0);
+}
+
+/// A walk pushes names out of the cache. Asking for that is quicker, and leaves the pages alone.
+#[test]
+fn a_files_pages_outlast_its_cached_name_unless_it_has_lost_that_name() {
+    let volume = scratch();
+    let write = |name| fs::write(volume.path().join(name), vec![0; 16 << 20]).unwrap();
+    write("file");
+    let container = busybox(Runtime::Runxc).set("/linux/readonlyPaths", json!([]));
+    let container = container.bind(&volume, "/v", "ro").args(&["sh"]);
+    let mut shell = Connection::through(&mut container.command(&["run"])).unwrap();
+    let mut is_cached_after = |script: &str, answer: &str| {
+        let look = r#"awk '$1 == "Cached:" { print ($2 >= 16384) }' /proc/meminfo"#;
+        let line = format!("{script} >/dev/null && {look} || echo failed\n");
+        shell.ask(&line, &[answer]).unwrap();
+    };
+    is_cached_after("cat /v/file", "1");
+    is_cached_after("(echo 2 >/proc/sys/vm/drop_caches)", "1");
+    is_cached_after("ls -l /v/file", "1");
+    write("next");
+    fs::rename(volume.path().join("next"), volume.path().join("file")).unwrap();
+    is_cached_after("ls -l /v/file", "0");
 }
