@@ -64,6 +64,12 @@ impl<'a> Tmpfs<'a> {
         Self(place)
     }
 
+    /// Its older relative, which the file server does not know to be local.
+    pub fn ramfs(place: &'a Path) -> Self {
+        sh(r#"mount -t ramfs none "$1""#).arg(place).run().ok();
+        Self(place)
+    }
+
     /// Shows a directory of one in another place too.
     pub fn bind(dir: &Path, place: &'a Path) -> Self {
         let mut mount = sh(r#"mount --bind "$1" "$2""#);

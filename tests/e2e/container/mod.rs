@@ -5,6 +5,7 @@ mod append_only;
 mod arguments;
 mod clock;
 mod coherence;
+mod disk_space;
 mod durability;
 mod exec;
 mod fetch_ahead;

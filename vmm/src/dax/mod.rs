@@ -152,18 +152,34 @@ impl DaxWindow {
     /// This may be the file's last use, so it can wait for a file system.
     pub fn unmap(&self, node: u64) {
         let _only_one = lock(&self.unmapping);
-        let Some(Place { extent, .. }) = lock(&self.table).places.by_node.get(&node).copied()
-        else {
-            return;
-        };
+        if self.empty_place(node).is_some() {
+            let mut table = lock(&self.table);
+            table.places.by_node.remove(&node);
+            table.changed.remove(&node);
+            table.unmapped += 1;
+        }
+    }
+
+    /// The same, but the place stays the guest's until it has found that out.
+    pub fn vacate(&self, node: u64) {
+        let _only_one = lock(&self.unmapping);
+        self.empty_place(node);
+    }
+
+    fn empty_place(&self, node: u64) -> Option<()> {
+        let extent = lock(&self.table)
+            .places
+            .by_node
+            .get_mut(&node)
+            .map(|place| {
+                place.usage = None;
+                place.extent
+            })?;
         let (place, flags) = (self.address_of(extent), UNBACKED | MapFlags::FIXED);
         // SAFETY: as in `map`.
         unsafe { mm::mmap_anonymous(place, extent.len as usize, ProtFlags::empty(), flags) }
             .expect(NO_HOLE);
-        let mut table = lock(&self.table);
-        table.places.by_node.remove(&node);
-        table.changed.remove(&node);
-        table.unmapped += 1;
+        Some(())
     }
 
     /// Makes the guest's next access to the file fail. Beyond the end of a truncated file, KVM

@@ -48,7 +48,7 @@ pub use self::request_port::RequestPort;
 use self::requests::Requests;
 use self::service::Service;
 use self::session::FsState;
-use self::xlibos::ClientState;
+use self::xlibos::{ClientState, Sweep};
 use super::{
     BlockingWork, Device, Fault, INDIRECT_DESCRIPTORS, Model, QUEUE_SIZE, Queues, Watcher,
 };
@@ -69,6 +69,7 @@ const TRUST: Duration = Duration::from_secs(1);
 const MOUNTS_CHANGED: u32 = 0;
 const FILES_CHANGED: u32 = 1;
 const TIMER: u32 = 2;
+const SWEEP: u32 = 3;
 
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -153,13 +154,20 @@ impl Fs {
                 watcher.watch(inotify, FILES_CHANGED, EventSet::IN)?;
             }
             watcher.watch(&pacing.timer, TIMER, EventSet::IN)?;
+            let sweep = Sweep::new()?;
+            watcher.watch(&sweep.timer, SWEEP, EventSet::IN)?;
             watcher.wake_on(&*coherence.queue.bell)?;
-            io::Result::Ok((coherence, pacing))
+            io::Result::Ok((coherence, pacing, sweep))
         };
-        let (coherence, pacing) = listen().during("create the file server's events")?;
+        let (coherence, pacing, sweep) = listen().during("create the file server's events")?;
         let mounts = Mounts::new(share.root, mountinfo);
         let requests = Requests::new(host, mounts, coherence.watches.clone(), limits);
-        let xlibos = xlibos::Server::new(requests.clone(), coherence.clone(), limits.descriptors);
+        let xlibos = xlibos::Server::new(
+            requests.clone(),
+            coherence.clone(),
+            sweep,
+            limits.descriptors,
+        );
         let service = Service::new(requests, xlibos, memory);
         let service = service.during("give the file server the guest's memory")?;
         let jobs = JobQueue::new(service.clone());
@@ -282,6 +290,7 @@ impl Device for Fs {
                 self.have_mounts_changed = true;
             }
             FILES_CHANGED => self.have_files_changed = true,
+            SWEEP => self.service.xlibos.want_sweep(),
             _ => {
                 self.pacing.expire();
                 self.muting.end();
@@ -298,6 +307,7 @@ impl Device for Fs {
         }
         self.pass_on_events(queues)?;
         queues.announce()?;
+        self.service.xlibos.plan_sweep();
         self.next = self.next_job(queues)?;
         Ok(())
     }

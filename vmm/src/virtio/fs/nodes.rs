@@ -84,6 +84,9 @@ pub struct Node {
     inode: Option<Arc<Inode>>,
     #[serde(skip)]
     is_in_idle: bool,
+    /// A sweep would have closed it, had it not been open.
+    #[serde(skip)]
+    is_suspect: bool,
     /// Since it joined the idle ones, or last came to their front.
     #[serde(skip)]
     was_used: bool,
@@ -266,10 +269,23 @@ impl Nodes {
         }
     }
 
-    fn evict(&mut self, id: u64) {
-        if let Some(inode) = self.nodes.get_mut(&id).and_then(|node| node.inode.take()) {
-            self.live.remove(&inode.identity);
-        }
+    pub fn evict(&mut self, id: u64) -> Option<Arc<Inode>> {
+        let inode = self.nodes.get_mut(&id)?.inode.take()?;
+        self.live.remove(&inode.identity);
+        Some(inode)
+    }
+
+    pub fn is_live_file(&self, id: u64) -> bool {
+        let inode = self.nodes.get(&id).and_then(|node| node.inode.as_ref());
+        inode.is_some_and(|inode| inode.kind.is_file())
+    }
+
+    /// Says whether it is open. Its last close then makes it a [suspect](Watches::suspect) again.
+    pub fn suspect_if_open(&mut self, id: u64) -> bool {
+        self.get(id).is_ok_and(|node| {
+            node.is_suspect = node.opens > 0;
+            node.is_suspect
+        })
     }
 
     /// Gives up descriptors that have not been used lately.
@@ -446,6 +462,9 @@ impl Nodes {
             // A request may outlast a mount, and the next may choose the same number.
             node.opens = node.opens.saturating_sub(1);
             let is_known = node.lookups > 0;
+            if node.opens == 0 && mem::take(&mut node.is_suspect) {
+                self.watches.suspect(id);
+            }
             self.touch(id);
             if !is_known {
                 self.collect(id);

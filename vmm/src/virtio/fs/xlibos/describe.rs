@@ -147,6 +147,9 @@ impl Call<'_, '_> {
         if status.is_none() && server.watch(file, self.made.as_deref(), is_new)? {
             (attr, status) = (file.attr()?, watches.status(file.id));
         }
+        if status.is_none() && file.kind.is_file() {
+            watches.suspect(file.id);
+        }
         if !is_new || is_device(self.request.mode) {
             self.session.host.show_device(file, &mut attr);
         }

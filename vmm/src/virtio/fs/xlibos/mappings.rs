@@ -18,7 +18,7 @@ use crate::state::StateError;
 use crate::virtio::fs::errno;
 
 impl Server {
-    fn dax(&self) -> Option<&DaxWindow> {
+    pub(super) fn dax(&self) -> Option<&DaxWindow> {
         self.coherence.watches.dax.as_deref()
     }
 

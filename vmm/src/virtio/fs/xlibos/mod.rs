@@ -14,6 +14,7 @@ mod port;
 mod queued;
 mod saved;
 mod stand_ins;
+mod sweep;
 pub mod wire;
 
 use std::ffi::CStr;
@@ -33,6 +34,7 @@ use self::deleted::Survey;
 pub use self::failures::Failures;
 use self::holds::Holds;
 pub use self::saved::ClientState;
+pub use self::sweep::Sweep;
 use self::wire::{REQUEST_LEN, Reply, Request, ask, op};
 use super::attributes::Sized;
 use super::coherence::page::HAS_PORT;
@@ -63,6 +65,7 @@ pub struct Server {
     /// Subscriptions of a restored guest, which only a file thread can take up.
     owed: Mutex<Vec<u64>>,
     survey: Mutex<Survey>,
+    sweep: Mutex<Sweep>,
     has_port: AtomicBool,
     /// Of the protocol, as the guest speaks it.
     version: AtomicU32,
@@ -94,7 +97,12 @@ struct Call<'a, 'w> {
 }
 
 impl Server {
-    pub fn new(requests: Requests, coherence: Arc<Coherence>, descriptors: usize) -> Self {
+    pub fn new(
+        requests: Requests,
+        coherence: Arc<Coherence>,
+        sweep: Sweep,
+        descriptors: usize,
+    ) -> Self {
         Self {
             requests,
             coherence,
@@ -105,6 +113,7 @@ impl Server {
             applying: Mutex::default(),
             owed: Mutex::default(),
             survey: Mutex::default(),
+            sweep: sweep.into(),
             has_port: AtomicBool::new(false),
             version: wire::VERSION.into(),
         }

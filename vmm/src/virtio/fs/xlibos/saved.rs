@@ -113,7 +113,10 @@ impl Server {
 
     /// What saving, restoring and other threads have left for a file thread.
     pub fn has_chores(&self) -> bool {
-        self.is_survey_wanted() || !lock(&self.owed).is_empty() || self.has_sizes_to_check()
+        self.is_survey_wanted()
+            || !lock(&self.owed).is_empty()
+            || self.has_sizes_to_check()
+            || self.is_sweep_due()
     }
 
     pub fn catch_up(&self) -> Result<(), Fault> {
@@ -122,6 +125,7 @@ impl Server {
         owed.into_iter().for_each(|node| _ = self.subscribe(node));
         self.apply_queue()?;
         self.check_sizes();
+        self.sweep_if_due();
         if self.is_survey_wanted() {
             self.survey();
         }

@@ -6,6 +6,7 @@
 //! its own in a [`Window`], and the events that match are dropped.
 
 mod opens;
+mod suspects;
 mod window;
 
 use std::collections::VecDeque;
@@ -18,8 +19,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
 use foldhash::quality::FixedState;
+use foldhash::{HashMap, HashSet};
 use rustix::fs::inotify::{self, ReadFlags as Kind, WatchFlags};
 use rustix::io::Errno;
 use smallvec::SmallVec;
@@ -57,7 +58,7 @@ pub struct Watches {
     pub inotify: Option<OwnedFd>,
     table: Mutex<Table>,
     windows: AtomicU64,
-    /// Rung when events wait for the guest, or a shared file may have shrunk.
+    /// Rung when events wait for the guest, a shared file may have shrunk, or a sweep is needed.
     bell: Arc<EventFd>,
     /// A file can be read there only while it is known to be unchanged.
     pub dax: Option<Arc<DaxWindow>>,
@@ -82,6 +83,7 @@ struct Table {
     has_glance: bool,
     /// The descriptors that tell of many opens, which are of no more interest.
     noisy: Vec<i32>,
+    suspects: HashSet<u64>,
 }
 
 struct Watch {
@@ -311,6 +313,7 @@ impl Watches {
             self.revoke(node);
             if !watch.is_some_and(|watch| watch.own_changes.contains(Kind::DELETE_SELF)) {
                 self.count(&mut table.clock, [node]);
+                self.add_suspect(&mut table.suspects, node);
             }
         }
     }
@@ -327,6 +330,7 @@ impl Watches {
         if !table.subscriptions.nodes.is_empty() {
             table.subscriptions.remove(node);
         }
+        table.suspects.remove(&node);
         self.end_quietly(table, node);
     }
 
@@ -432,6 +436,7 @@ impl Watches {
                 self.count(&mut table.clock, 0..SLOTS);
                 for (&node, watch) in &mut table.watches {
                     self.revoke(node);
+                    self.add_suspect(&mut table.suspects, node);
                     (watch.status.quiet_since, watch.is_untouched) = (table.clock, false);
                     watch.opens.end_alone();
                 }
@@ -477,6 +482,10 @@ impl Watches {
         if !is_own {
             watch.note_another();
             offer(&mut table.subscriptions);
+        }
+        // A lost link raises this.
+        if !is_own && kind == Kind::ATTRIB && !watch.is_directory {
+            self.add_suspect(&mut table.suspects, node);
         }
         if !is_own || (kind == Kind::MODIFY && watch.is_contended()) {
             self.count(&mut table.clock, [node]);
