@@ -162,6 +162,12 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
+        // Only a container's own stderr says why its VM has died under an `exec`.
+        if thread::panicking()
+            && let Ok(said @ [_, ..]) = fs::read(&self.stderr).as_deref()
+        {
+            eprintln!("{} said:\n{}", self.command, String::from_utf8_lossy(said));
+        }
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
