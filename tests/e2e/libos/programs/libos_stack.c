@@ -78,13 +78,22 @@ static void red_zone_survives_signals(void)
 		CHECK(canaries_survive(128 / 8, HOT));
 }
 
+/* On a page of its own: the testbed's KVM must read this WRMSR, and a patch unmaps a page briefly. */
+void write_msr(unsigned int msr, unsigned int low, unsigned int high);
+__asm__(".text\n.balign 4096\nwrite_msr:\n"
+	"	mov %edi, %ecx\n"
+	"	mov %esi, %eax\n"
+	"	wrmsr\n"
+	"	ret\n"
+	".balign 4096\n");
+
 THREAD(send_nmis)
 {
 	pin_to(1);
 	while (apic_id < 0)
 		;
 	for (; nmis < NMIS; nmis++) {
-		__asm__ volatile("wrmsr" : : "c"(MSR_X2APIC_ICR), "a"(ICR_NMI), "d"(apic_id));
+		write_msr(MSR_X2APIC_ICR, ICR_NMI, apic_id);
 		usleep(500);
 	}
 	return NULL;
