@@ -86,6 +86,7 @@ fn the_cache_fits_a_class_without_overhead(runtime: Runtime) {
 }
 
 #[test]
+#[ignore = "long"]
 fn the_monitors_records_displace_the_cache() {
     in_a_pod(Runtime::Runxc, 0, |pod| {
         for number in 0..60_000 {
